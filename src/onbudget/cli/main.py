@@ -1,0 +1,27 @@
+"""The `onbudget` command. Each command imports what it needs when it runs, to start quickly."""
+
+import sys
+
+import typer
+
+from onbudget.core.errors import ConfigError
+
+app = typer.Typer(
+    help="Keep every request of an HTTP service inside a time budget.",
+    epilog="Example: onbudget demo",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _commands() -> None:
+    """Exit status: 0 it holds, 1 it does not, 2 bad input."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="onbudget")
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

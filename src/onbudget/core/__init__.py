@@ -1,0 +1,1 @@
+"""The rules. Nothing here touches a socket or a file."""

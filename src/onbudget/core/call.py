@@ -1,0 +1,279 @@
+"""The rules of a call: when an attempt is cut, whether another follows, and why the call ended.
+
+Nothing here waits. The drivers, sync and async, sleep and send, and ask this class what to do.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Literal, TypeAlias
+
+from onbudget.core.alarms import TICK, Clock
+from onbudget.core.attempt import Attempt, Failure
+from onbudget.core.deadline import current
+from onbudget.core.dependency import Dependency
+from onbudget.core.durations import format_duration
+from onbudget.core.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
+from onbudget.core.policy import Policy
+
+SHORTEST_ATTEMPT = 0.001
+"""An attempt with less time than this is not started: its deadline header would read zero."""
+
+# The system's source, so that forked workers differ and `random.seed` does not line them up.
+draw = random.SystemRandom().random
+
+Repeat: TypeAlias = Literal["always", "keyed", "unsent", "never"]
+"""When a call may be sent again: it is safe to; under a key that we made for it; only if it has
+not been sent; or not at all, since its body can be read but once."""
+
+Limit: TypeAlias = Literal[
+    "budget", "total", "ladder", "headers", "attempts", "quota", "breaker", "concurrency",
+    "pool", "write", "body", "told", "below",
+]  # fmt: skip
+
+_ENDINGS: dict[Limit, str] = {
+    "ladder": "ran out of its ladder of timeouts",
+    "headers": "got no response headers in time",
+    "attempts": "failed on its last attempt",
+    "quota": "failed, and the retry quota is empty",
+    "breaker": "was stopped by the circuit breaker: the dependency has been failing every call",
+    "concurrency": "was not sent: max_concurrency calls are in flight already",
+    "pool": "found no free connection in the pool",
+    "write": "failed, and a write that may have been sent is repeated only under a key",
+    "body": "failed, and its body cannot be sent again",
+    "told": "failed, and the dependency said not to retry",
+    "below": "failed, and a call inside it was retried already or is not safe to repeat",
+}
+
+
+class Call:
+    """One call, from its first attempt to its end. `ended_by` names the limit that ended it."""
+
+    __slots__ = (
+        "attempts",
+        "clock",
+        "dependency",
+        "ended_by",
+        "ends",
+        "ends_by",
+        "error",
+        "header_limit",
+        "policy",
+        "repeat",
+        "scope",
+        "started",
+    )
+
+    def __init__(
+        self,
+        policy: Policy,
+        dependency: Dependency,
+        clock: Clock,
+        repeat: Repeat = "always",
+        header_limit: float = math.inf,
+        spent: float = 0.0,
+    ) -> None:
+        """`spent` is how much of the total has gone already, on the hops before a redirect."""
+        self.policy = policy
+        self.dependency = dependency
+        self.clock = clock
+        self.repeat = repeat
+        self.header_limit = header_limit
+        self.attempts: list[Attempt] = []
+        self.ended_by: Limit | None = None
+        self.error: BaseException | None = None
+        self.scope = scope = current.get()
+        self.started = now = clock()
+        total = policy.call_limit - spent
+        budget = math.inf if scope is None else scope.left()
+        self.ends_by: Limit = "budget" if budget <= total else "total"
+        self.ends = now + (budget if budget <= total else total)
+
+    def begin(self, now: float) -> Attempt | None:
+        """The next attempt, or `None` if a limit forbids it."""
+        if self.ends - now < SHORTEST_ATTEMPT - TICK:
+            self.ended_by = self.ends_by
+            return None
+        made = len(self.attempts)
+        if not made and not self._admit(now):
+            return None
+        attempt = Attempt(self.clock, now, made + 1, self.ends, self.scope)
+        attempt.header_limit = self.header_limit
+        self.attempts.append(attempt)
+        if rungs := self.policy.timeouts:
+            attempt.at = attempt.latest = min(now + sum(rungs[made:]), self.ends)
+            rung = now + rungs[made]
+            if not self._obstacle(attempt, now, rung + self._pause_at_rung(attempt)):
+                attempt.at = rung
+            attempt.budget = attempt.at - now
+        return attempt
+
+    def _admit(self, now: float) -> bool:
+        dependency, policy = self.dependency, self.policy
+        dependency.in_flight.add(self)
+        if policy.max_concurrency and len(dependency.in_flight) > policy.max_concurrency:
+            self.ended_by = "concurrency"
+        elif dependency.breaker.open and policy.breaker and not dependency.breaker.admits(now):
+            self.ended_by = "breaker"
+        elif self.repeat != "always":
+            self._report_trouble()  # Until it has succeeded, nobody knows if a write happened.
+        return self.ended_by is None
+
+    def is_due(self, attempt: Attempt, now: float) -> bool:
+        """Whether the wait for `attempt` ends now.
+
+        At a rung it ends only if another attempt will follow, which is then paid for. Otherwise
+        the attempt keeps the rest of the ladder's time.
+        """
+        if now + TICK >= attempt.at and attempt.at < attempt.latest and not attempt.followed:
+            resume = now + self._pause_at_rung(attempt)
+            if attempt.phase == "pool" or self._obstacle(attempt, now, resume):
+                attempt.at = attempt.latest
+            else:
+                self._pay(attempt)
+        return now + TICK >= attempt.next_check(now)
+
+    def cut(self, attempt: Attempt, now: float) -> float | None:
+        """`attempt` was given up when due. The pause before the next, or `None` for no next."""
+        attempt.cut = True
+        self._record(attempt, attempt.timeout(now), now)
+        if attempt.phase == "pool":
+            self.ended_by = "pool"
+        elif now + TICK >= self.ends:
+            self.ended_by = self.ends_by
+        elif now + TICK >= attempt.latest:
+            self.ended_by = "ladder"
+        elif (pause := self._retry(attempt, now)) is not None:
+            return pause
+        else:
+            self.ended_by = "headers" if attempt.header_limit < attempt.budget else "ladder"
+        return None
+
+    def failed(self, attempt: Attempt, failure: Failure, now: float) -> float | None:
+        """`attempt` met `failure`. The pause before the next, or `None` for no next."""
+        self._record(attempt, failure, now)
+        return self._retry(attempt, now)
+
+    def _record(self, attempt: Attempt, failure: Failure, now: float) -> None:
+        attempt.failure, attempt.ended = failure, now
+        self._report_trouble()
+
+    def _retry(self, attempt: Attempt, now: float) -> float | None:
+        assert attempt.failure is not None
+        pause = max(self._pause(attempt), attempt.failure.retry_after)
+        if not attempt.followed:
+            self.ended_by = self._obstacle(attempt, now, now + pause)
+            if self.ended_by:
+                return None
+            self._pay(attempt)
+        return pause
+
+    def _obstacle(self, attempt: Attempt, now: float, resume: float) -> Limit | None:
+        """What keeps another attempt from following this one at `resume`, if anything."""
+        failure, dependency = attempt.failure, self.dependency
+        if any(earlier.failure and earlier.failure.final for earlier in self._running(attempt)):
+            return "told"
+        if attempt.number >= self.policy.max_attempts:
+            return "attempts"
+        if self.repeat in ("unsent", "never") and (failure is None or failure.sent):
+            return "write" if self.repeat == "unsent" else "body"
+        if any(call.forbids_repeat() for call in attempt.troubled or ()):
+            return "below"
+        if self.ends - resume < SHORTEST_ATTEMPT - TICK:
+            return self.ends_by
+        if dependency.breaker.open and self.policy.breaker:
+            return "breaker"
+        if self.policy.retry_quota < math.inf and not dependency.quota.available(now):
+            return "quota"
+        return None
+
+    def _running(self, attempt: Attempt) -> list[Attempt]:
+        return self.attempts if self.policy.hedge else [attempt]
+
+    def _pay(self, attempt: Attempt) -> None:
+        attempt.followed = True
+        if self.policy.retry_quota < math.inf:
+            self.dependency.quota.spend()
+
+    def _pause(self, attempt: Attempt) -> float:
+        # Drawn once, so that what is foreseen at the start is what happens at the rung.
+        if attempt.pause is None:
+            attempt.pause = self.policy.pause_before(attempt.number + 1, draw())
+        return attempt.pause
+
+    def _pause_at_rung(self, attempt: Attempt) -> float:
+        return 0.0 if self.policy.hedge else self._pause(attempt)
+
+    def succeeded(self) -> None:
+        dependency = self.dependency
+        dependency.in_flight.discard(self)
+        dependency.quota.earn(self.policy.retry_quota)
+        dependency.breaker.succeeded()
+        self.ended_by = None
+        scope = self.scope
+        while scope is not None:
+            if scope.troubled and self in scope.troubled:
+                scope.troubled.remove(self)
+            scope = scope.parent
+
+    def gave_up(self, now: float) -> None:
+        """The call ended on a failure. It counts against the dependency if that is at fault."""
+        self.abandoned()
+        self._report_trouble()
+        last = self.attempts[-1] if self.attempts else None
+        if last is None or last.failure is None or not last.failure.counts:
+            return
+        # A deadline that the caller shortened says nothing about the dependency.
+        if self.policy.breaker and not (last.cut and self.ended_by == "budget"):
+            busy = bool(self.dependency.in_flight)
+            self.dependency.breaker.failed(now, others_in_flight=busy)
+
+    def abandoned(self) -> None:
+        """The call was cancelled, or met an error that is no business of ours."""
+        self.dependency.in_flight.discard(self)
+
+    def _report_trouble(self) -> None:
+        scope = self.scope
+        while scope is not None:
+            if scope.troubled is not None and self not in scope.troubled[-64:]:
+                scope.troubled.append(self)
+            scope = scope.parent
+
+    def forbids_repeat(self) -> bool:
+        """Whether repeating the code around this call would multiply attempts or redo a write."""
+        wrote = self.repeat != "always" and any(
+            attempt.failure is None or attempt.failure.sent for attempt in self.attempts
+        )
+        return wrote or len(self.attempts) > 1 or self.ended_by in ("told", "quota", "below")
+
+    def retries_spent(self) -> bool:
+        """Whether our own caller should be told not to retry.
+
+        Not when its deadline ended the call: with more time, a retry of its own may succeed.
+        """
+        retried = len(self.attempts) > 1 and self.ended_by not in (None, "budget", "pool")
+        return retried or self.ended_by in ("told", "quota", "below")
+
+    def error_kind(self) -> type[Error]:
+        """Our error for a call that ended with no answer and no error of its own."""
+        if self.ended_by == "breaker":
+            return CircuitOpen
+        return PoolFull if self.ended_by in ("pool", "concurrency") else DeadlineExceeded
+
+    def story(self, subject: str) -> str:
+        """Which limit ended the call, and what each attempt met."""
+        lines = [f"{subject} {self._ending()}."]
+        for attempt in self.attempts:
+            last_word = attempt.cut and attempt.ended + TICK >= self.ends
+            lines.append(f"  {attempt!r}{' (all that was left)' if last_word else ''}")
+        if len(lines) > 12:
+            lines[6:-5] = [f"  ... and {len(lines) - 11} more"]
+        return "\n".join(lines)
+
+    def _ending(self) -> str:
+        if self.ended_by == "budget" and self.scope is not None:
+            return f"ran out of its {format_duration(self.scope.tightest().budget)} budget"
+        if self.ended_by == "total":
+            return f"ran out of its total of {format_duration(self.policy.call_limit)}"
+        return _ENDINGS[self.ended_by or "attempts"]

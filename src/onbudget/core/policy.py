@@ -1,0 +1,203 @@
+"""The numbers that govern a call, and those that govern a pool of connections."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from onbudget.core.durations import Duration, Seconds, format_duration, to_seconds
+from onbudget.core.errors import ConfigError
+
+DEFAULT_ATTEMPTS = 3
+DEFAULT_TOTAL = 5.0
+DEFAULT_HEADER_TIMEOUT = 3.0
+DEFAULT_MAX_BACKOFF = 5.0
+DEFAULT_RETRY_QUOTA = 0.5
+
+
+@dataclass(frozen=True, init=False)
+class Policy:
+    """How long a call may take, and how it is tried again.
+
+    Args:
+        timeouts: The ladder: one timeout for each attempt. It excludes `attempts`.
+        attempts: How many times the call may be sent. Three, unless there is a ladder.
+        total: The limit on the whole call. 5 s, or more if the other numbers need it.
+        backoff: The pause before the second attempt. It doubles, and is jittered down to half.
+        max_backoff: Where the doubling stops. 5 s, or `backoff` if that is more.
+        hedge: At a rung, start the next attempt beside this one instead of cutting it.
+        idempotency_keys: The dependency honours keys, so writes get one and may be retried.
+        connect_timeout: The limit on opening a connection.
+        tls_timeout: The limit on its TLS handshake.
+        header_timeout: From the request's last byte to the response's headers. 3 s, unless
+            `timeouts` or `total` is given.
+        retry_quota: The retries that one success earns. `math.inf` lifts the quota.
+        breaker: Fail fast while the dependency fails every call.
+        max_concurrency: The most calls in flight to one origin. More fail at once.
+    """
+
+    timeouts: tuple[Seconds, ...] | None
+    attempts: int | None
+    total: Seconds | None
+    backoff: Seconds
+    max_backoff: Seconds | None
+    hedge: bool
+    idempotency_keys: bool
+    connect_timeout: Seconds
+    tls_timeout: Seconds
+    header_timeout: Seconds | None
+    retry_quota: float
+    breaker: bool
+    max_concurrency: int | None
+
+    # The fields above are what was written. These are in force, with defaults worked out.
+    max_attempts: int = field(init=False, repr=False, compare=False)
+    call_limit: float = field(init=False, repr=False, compare=False)
+    header_limit: float = field(init=False, repr=False, compare=False)
+
+    def __init__(
+        self,
+        *,
+        timeouts: Iterable[Duration] | None = None,
+        attempts: int | None = None,
+        total: Duration | None = None,
+        backoff: Duration = 0.1,
+        max_backoff: Duration | None = None,
+        hedge: bool = False,
+        idempotency_keys: bool = False,
+        connect_timeout: Duration = 2.0,
+        tls_timeout: Duration = 2.0,
+        header_timeout: Duration | None = None,
+        retry_quota: float = DEFAULT_RETRY_QUOTA,
+        breaker: bool = True,
+        max_concurrency: int | None = None,
+    ) -> None:
+        vars(self).update(
+            timeouts=None if timeouts is None else _ladder(timeouts),
+            attempts=_count(attempts, "attempts"),
+            total=_optional(total, "total"),
+            backoff=to_seconds(backoff, "backoff"),
+            max_backoff=_optional(max_backoff, "max_backoff"),
+            hedge=hedge,
+            idempotency_keys=idempotency_keys,
+            connect_timeout=to_seconds(connect_timeout, "connect_timeout", zero=False),
+            tls_timeout=to_seconds(tls_timeout, "tls_timeout", zero=False),
+            header_timeout=_optional(header_timeout, "header_timeout"),
+            retry_quota=retry_quota,
+            breaker=breaker,
+            max_concurrency=_count(max_concurrency, "max_concurrency"),
+        )
+        self._check()
+        vars(self)["max_attempts"] = len(self.timeouts or ()) or attempts or DEFAULT_ATTEMPTS
+        vars(self).update(call_limit=self._call_limit(), header_limit=self._header_limit())
+
+    def _check(self) -> None:
+        if self.timeouts and self.attempts:
+            raise ConfigError("timeouts sets the number of attempts, so leave attempts out.")
+        if self.hedge and len(self.timeouts or ()) < 2:
+            raise ConfigError("hedge needs two or more timeouts, to say when each attempt starts.")
+        if self.max_backoff is not None and self.max_backoff < self.backoff:
+            raise ConfigError(
+                f"max_backoff ({format_duration(self.max_backoff)}) is under backoff "
+                f"({format_duration(self.backoff)}). Raise it, or leave it out."
+            )
+        if not (isinstance(self.retry_quota, int | float) and self.retry_quota >= 0):
+            raise ConfigError(f"retry_quota = {self.retry_quota!r} must be a number, 0 or more.")
+
+    def _call_limit(self) -> float:
+        if self.total is not None:
+            return self.total
+        # The default makes room for every number that was written. The spare second keeps it
+        # from ending a call that is due to end on its last rung.
+        retries = self.max_attempts - 1
+        doubling = sum(self.longest_pause(n + 2) for n in range(min(retries, 32)))
+        pauses = doubling + max(retries - 32, 0) * self.longest_pause(34)
+        waiting = sum(self.timeouts or ()) or self.header_timeout or DEFAULT_HEADER_TIMEOUT
+        opening = max(self.connect_timeout, self.tls_timeout)
+        return max(DEFAULT_TOTAL, max(waiting, opening) + pauses + 1)
+
+    def _header_limit(self) -> float:
+        if self.header_timeout is not None:
+            return self.header_timeout
+        return DEFAULT_HEADER_TIMEOUT if self.timeouts is None and self.total is None else math.inf
+
+    def longest_pause(self, attempt: int) -> float:
+        """The backoff before `attempt` (2 for the first retry), without its jitter."""
+        cap = self.max_backoff or max(DEFAULT_MAX_BACKOFF, self.backoff)
+        # The exponent is capped first: 2.0 ** 1024 overflows.
+        return min(self.backoff * 2.0 ** min(attempt - 2, 32), cap)
+
+    def pause_before(self, attempt: int, draw: float) -> float:
+        """Seconds to wait before `attempt`. `draw` is uniform in [0, 1)."""
+        return self.longest_pause(attempt) * (1 - draw / 2)
+
+
+@lru_cache(maxsize=128)
+def outlasting(policy: Policy, seconds: float) -> Policy:
+    """`policy`, with its defaults out of the way of a timeout given to the HTTP library."""
+    if policy.total is not None or (seconds <= DEFAULT_HEADER_TIMEOUT and not policy.timeouts):
+        return policy
+    return replace(policy, total=max(policy.call_limit, seconds))
+
+
+@dataclass(frozen=True, init=False)
+class Pool:
+    """How connections are kept.
+
+    Args:
+        max_idle: Idle connections kept in all.
+        max_idle_per_host: Idle connections kept for one host.
+        idle_timeout: How long one may sit idle. Keep it under the server's own figure.
+        max_per_host: Connections open to one host. More calls wait, within their time.
+        max_open: Connections open in all.
+        max_age: When a connection is replaced, so that new instances get traffic.
+        tcp_keepalive: The silence after which TCP checks that the peer is still there.
+    """
+
+    max_idle: int
+    max_idle_per_host: int
+    idle_timeout: Seconds
+    max_per_host: int
+    max_open: int | None
+    max_age: Seconds
+    tcp_keepalive: Seconds
+
+    def __init__(
+        self,
+        *,
+        max_idle: int = 200,
+        max_idle_per_host: int = 50,
+        idle_timeout: Duration = 50.0,
+        max_per_host: int = 500,
+        max_open: int | None = None,
+        max_age: Duration = 300.0,
+        tcp_keepalive: Duration = 30.0,
+    ) -> None:
+        vars(self).update(
+            max_idle=_count(max_idle, "max_idle", least=0),
+            max_idle_per_host=_count(max_idle_per_host, "max_idle_per_host", least=0),
+            idle_timeout=to_seconds(idle_timeout, "idle_timeout"),
+            max_per_host=_count(max_per_host, "max_per_host"),
+            max_open=_count(max_open, "max_open"),
+            max_age=to_seconds(max_age, "max_age", zero=False),
+            tcp_keepalive=to_seconds(tcp_keepalive, "tcp_keepalive", zero=False),
+        )
+
+
+def _ladder(timeouts: object) -> tuple[float, ...]:
+    if isinstance(timeouts, str) or not isinstance(timeouts, Iterable):
+        raise ConfigError(f"timeouts = {timeouts!r} must be a list, one for each attempt.")
+    rungs = tuple(to_seconds(rung, "timeouts", zero=False) for rung in timeouts)
+    if not rungs:
+        raise ConfigError("timeouts is empty. Give one for each attempt, or leave it out.")
+    return rungs
+
+
+def _optional(value: Duration | None, name: str) -> float | None:
+    return None if value is None else to_seconds(value, name)
+
+
+def _count(value: object, name: str, least: int = 1) -> int | None:
+    if value is None or (type(value) is int and value >= least):
+        return value
+    raise ConfigError(f"{name} = {value!r} must be a whole number, {least} or more.")

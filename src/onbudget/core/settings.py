@@ -1,0 +1,80 @@
+"""The settings of a server: those of each request, of one route, and of its connections."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta
+
+from onbudget.core.durations import Seconds
+from onbudget.core.errors import ConfigError
+
+Rate: TypeAlias = Annotated[float, Meta(gt=0, le=1e9)]
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**40)]
+
+
+def under_kubernetes() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What both the whole server and one route can limit. A request must pass both."""
+
+    rate: Rate | None = None
+    burst: Count | None = None
+    caller_rate: Rate | None = None
+    caller_burst: Count | None = None
+    max_concurrency: Count | None = None
+
+    def __post_init__(self) -> None:
+        for rate, burst in (("rate", "burst"), ("caller_rate", "caller_burst")):
+            if getattr(self, rate) is None and getattr(self, burst) is not None:
+                raise ConfigError(f"{burst} means nothing without {rate}. Set {rate} too.")
+            if getattr(self, rate) is not None and getattr(self, burst) is None:
+                object.__setattr__(self, burst, math.ceil(2 * getattr(self, rate)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteSettings(Limits):
+    """One table under `[routes]`. A budget of `None` is the server's; `math.inf` is none."""
+
+    budget: Seconds | None = None
+    require_key: bool = False
+    transaction: bool = False
+    priority: Literal["critical", "normal", "sheddable"] = "normal"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSettings(Limits):
+    """The keys of `[server]` that the middleware applies."""
+
+    budget: Seconds = 10.0
+    overrun: Seconds = 10.0
+    trusted_proxies: tuple[str, ...] = ()
+    store: str | None = field(default=None, repr=False)  # A URL may hold a password.
+    name: str | None = None
+    idempotency: bool = True
+    shedding: bool = True
+    probes: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(RequestSettings):
+    """All of `[server]`: the middleware's keys, and those that need `onbudget serve`."""
+
+    read_header_timeout: Seconds = 3.0
+    read_timeout: Seconds = 5.0
+    write_timeout: Seconds = 10.0
+    idle_timeout: Seconds = 60.0
+    shutdown_grace: Seconds = 10.0
+    drain_delay: Seconds = field(default_factory=lambda: 5.0 if under_kubernetes() else 0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("read_header_timeout", "read_timeout", "write_timeout", "idle_timeout"):
+            if getattr(self, key) == 0:
+                raise ConfigError(f'{key} = 0 would cut every connection. For no limit: "none".')
+        if self.drain_delay == math.inf:
+            raise ConfigError('drain_delay = "none" would never end. For no delay: "0s".')

@@ -1,0 +1,1 @@
+"""Fault injection, load, the drill and the demo."""

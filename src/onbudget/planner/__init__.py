@@ -1,0 +1,1 @@
+"""Compute a ladder of timeouts from latencies and an SLO."""

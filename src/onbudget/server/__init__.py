@@ -1,0 +1,1 @@
+"""Inbound: one ASGI layer a file, and the server that runs them."""

@@ -1,0 +1,1 @@
+"""Where limits and idempotency keys are kept."""
