@@ -1,0 +1,164 @@
+"""A scenario: the kinds of request that a dependency gets, the faults that strike, and the SLO."""
+
+import math
+import os
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+from onbudget.core.errors import ConfigError
+from onbudget.core.schema import check_keys
+from onbudget.planner.slo import Slo, build_slo, read_share, read_time
+from onbudget.tomlfile import read_toml
+
+MAX_REQUESTS = 32
+MAX_FAULTS = 8
+MAX_SPREAD = 1000
+"""The most that a p99 may be, in medians."""
+
+
+@dataclass(frozen=True)
+class LogNormal:
+    """A latency that is drawn afresh on each attempt."""
+
+    median: float
+    p99: float
+
+    @property
+    def sigma(self) -> float:
+        return math.log(self.p99 / self.median) / NormalDist().inv_cdf(0.99)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A kind of request. A call keeps its kind on every attempt."""
+
+    name: str
+    share: float
+    latency: float | LogNormal
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What strikes `rate` of all attempts. `error` is a broken connection."""
+
+    rate: float
+    delay: float = 0.0
+    error: bool = False
+    status: int | None = None
+
+
+class Fate(NamedTuple):
+    """What one attempt meets: after `seconds` its connection breaks, or it gets `status`."""
+
+    seconds: float
+    error: bool = False
+    status: int = 200
+
+
+@dataclass(frozen=True)
+class Scenario:
+    requests: tuple[Request, ...]
+    faults: tuple[Fault, ...] = ()
+    slo: Slo = field(default_factory=Slo)
+    backoff: float = 0.0
+
+    def draw_request(self, rng: random.Random) -> Request:
+        """The kind of one call."""
+        return rng.choices(self.requests, [request.share for request in self.requests])[0]
+
+    def draw_attempt(self, request: Request, rng: random.Random) -> Fate:
+        """Delays add up. The first error or status listed strikes after them, before the work."""
+        struck = [fault for fault in self.faults if rng.random() < fault.rate]
+        delay = sum((fault.delay for fault in struck), 0.0)
+        for fault in struck:
+            if fault.error or fault.status:
+                return Fate(delay, fault.error, fault.status or 200)
+        work = request.latency
+        if isinstance(work, LogNormal):
+            work = rng.lognormvariate(math.log(work.median), work.sigma)
+        return Fate(delay + work)
+
+
+def load_scenario(path: str | os.PathLike[str]) -> Scenario:
+    return build_scenario(read_toml(path), f"{path}:")
+
+
+def build_scenario(table: Mapping[str, Any], place: str = "scenario:") -> Scenario:
+    """Check a table in the shape of a scenario file. `place` begins every message."""
+    check_keys(table, ("requests", "faults", "slo", "backoff"), place)
+    listed = list(_tables(table, "requests", MAX_REQUESTS, place))
+    if not listed:
+        raise ConfigError(f'{place} has no [[requests]]. Add one, with such as latency = "20ms".')
+    requests = [
+        _request(entry, where, number, len(listed))
+        for number, (entry, where) in enumerate(listed, 1)
+    ]
+    if abs((total := sum(request.share for request in requests)) - 1) > 1e-6:
+        raise ConfigError(f"{place} the shares of [[requests]] sum to {total:.7g}, not to 1.")
+    names = [request.name for request in requests]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"{place} two of [[requests]] have the name {twice[0]!r}.")
+    return Scenario(
+        tuple(requests),
+        tuple(_fault(*entry) for entry in _tables(table, "faults", MAX_FAULTS, place)),
+        build_slo(table.get("slo", {}), f"{place} [slo]"),
+        read_time(table.get("backoff", 0), f"{place} backoff"),
+    )
+
+
+def _tables(
+    table: Mapping[str, Any], key: str, most: int, place: str
+) -> Iterator[tuple[object, str]]:
+    entries = table.get(key, [])
+    if not isinstance(entries, list):
+        raise ConfigError(f"{place} {key} must be a list of tables. Head each with [[{key}]].")
+    if len(entries) > most:
+        raise ConfigError(f"{place} has {len(entries)} [[{key}]], over the limit of {most}.")
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, Mapping) and "backoff" in entry:
+            raise ConfigError(f"{place} backoff belongs at the top, above the first [[table]].")
+        yield entry, f"{place} [[{key}]] number {number}"
+
+
+def _request(entry: object, place: str, number: int, count: int) -> Request:
+    table = check_keys(entry, ("name", "share", "latency"), place)
+    if "latency" not in table:
+        raise ConfigError(f'{place} needs a latency, such as "20ms".')
+    if "share" not in table and count > 1:
+        raise ConfigError(f"{place} needs a share, such as 0.25, since there are several.")
+    name = table.get("name", f"request {number}")
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 80):
+        raise ConfigError(f"{place} name = {name!r:.60} must be 1 to 80 printable characters.")
+    share = read_share(table.get("share", 1), f"{place} share")
+    return Request(name, share, _latency(table["latency"], f"{place} latency"))
+
+
+def _latency(value: object, place: str) -> float | LogNormal:
+    if not isinstance(value, Mapping):
+        return read_time(value, place)
+    if len(check_keys(value, ("median", "p99"), place)) < 2:
+        raise ConfigError(f'{place} needs both: {{ median = "20ms", p99 = "200ms" }}.')
+    median, p99 = (read_time(value[key], f"{place} {key}") for key in ("median", "p99"))
+    if not median <= p99 <= median * MAX_SPREAD:
+        raise ConfigError(f"{place} p99 must lie from the median to {MAX_SPREAD} times the median.")
+    return LogNormal(median, p99) if p99 > median else median
+
+
+def _fault(entry: object, place: str) -> Fault:
+    table = check_keys(entry, ("rate", "delay", "error", "status"), place)
+    if "rate" not in table:
+        raise ConfigError(f"{place} needs a rate, such as 0.1 for one attempt in ten.")
+    error, status = table.get("error", False), table.get("status")
+    if not isinstance(error, bool):
+        raise ConfigError(f"{place} error = {error!r:.60} must be true or false, with no quotes.")
+    if status is not None and not (type(status) is int and 400 <= status < 600):
+        raise ConfigError(f"{place} status = {status!r:.60} must be a number from 400 to 599.")
+    if error and status:
+        raise ConfigError(f"{place} has both error and status: a broken connection has no status.")
+    if not (error or status or "delay" in table):
+        raise ConfigError(f"{place} does nothing. Give it a delay, error = true or a status.")
+    rate = read_share(table["rate"], f"{place} rate")
+    return Fault(rate, read_time(table.get("delay", 0), f"{place} delay"), error, status)
