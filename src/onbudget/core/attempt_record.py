@@ -1,0 +1,50 @@
+"""One line of the attempt log, as the client writes it and the planner reads it."""
+
+import re
+from typing import Literal, TypeAlias, TypedDict
+
+MARKER = "onbudget_attempts"
+VERSION = 1
+
+Ending: TypeAlias = Literal["answered", "failed", "unfinished", "unsent"]
+"""An unfinished attempt was cut or left running, so its duration is a lower bound. An unsent one
+never got a connection from our own pool, and says nothing about the dependency."""
+
+
+class AttemptRecord(TypedDict):
+    start_ms: float
+    """Since the call began."""
+    duration_ms: float
+    ending: Ending
+    status: int | None
+
+
+class CallRecord(TypedDict):
+    onbudget_attempts: int
+    """The version of the format."""
+    time: float
+    """When the call began, in seconds since 1970."""
+    method: str
+    host: str
+    route: str
+    attempts: list[AttemptRecord]
+
+
+# Names such as v2, oauth2 and line-items pass. What does not may be an id, an address or a token.
+_NAME = re.compile(r"(?:[^\W\d_]{1,20}\d{0,2}|\d)?")
+_WORD_BREAK = re.compile(r"[-_.]|(?<=[a-z]{2})(?=[A-Z][a-z])")
+_RANDOM = re.compile(r"[A-Z][a-z]?[A-Z].*[a-z][A-Z]|[a-z][A-Z].*[A-Z]{2}|^[0-9a-f]{8,}$")
+_TEMPLATE = re.compile(r"\{[\w:*]{1,40}\}|:[A-Za-z_]{1,40}|\*+")
+
+
+def fold_ids(path: str) -> str:
+    """`path` as a route: /orders/42/items becomes /orders/{id}/items."""
+    return "/".join(_fold(segment.partition(";")[0]) for segment in path[:512].split("/"))
+
+
+def _fold(segment: str) -> str:
+    if segment.isdigit() or len(segment) > 48:
+        return "{id}"
+    words = _WORD_BREAK.split(segment)
+    named = all(_NAME.fullmatch(word) and not _RANDOM.search(word) for word in words)
+    return segment if named or _TEMPLATE.fullmatch(segment) else "{id}"
