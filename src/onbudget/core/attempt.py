@@ -57,7 +57,7 @@ class Attempt(Scope):
         self.at = self.latest = latest
         self.budget = latest - now
         self.parent = parent
-        self.troubled = []
+        self.troubled = set()
         self.number = number
         self.started = self.phase_began = now
         self.ended = math.inf

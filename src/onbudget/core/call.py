@@ -19,6 +19,8 @@ from onbudget.core.policy import Policy
 
 SHORTEST_ATTEMPT = 0.001
 """An attempt with less time than this is not started: its deadline header would read zero."""
+MAX_TROUBLED = 256
+"""The failed calls that a scope remembers. A long loop must not keep every one."""
 
 # The system's source, so that forked workers differ and `random.seed` does not line them up.
 draw = random.SystemRandom().random
@@ -63,6 +65,7 @@ class Call:
         "repeat",
         "scope",
         "started",
+        "told",
     )
 
     def __init__(
@@ -83,6 +86,7 @@ class Call:
         self.attempts: list[Attempt] = []
         self.ended_by: Limit | None = None
         self.error: BaseException | None = None
+        self.told = False
         self.scope = scope = current.get()
         self.started = now = clock()
         total = policy.call_limit - spent
@@ -104,7 +108,7 @@ class Call:
         if rungs := self.policy.timeouts:
             attempt.at = attempt.latest = min(now + sum(rungs[made:]), self.ends)
             rung = now + rungs[made]
-            if not self._obstacle(attempt, now, rung + self._pause_at_rung(attempt)):
+            if not (self.policy.hedge or self._obstacle(attempt, now, rung + self._pause(attempt))):
                 attempt.at = rung
             attempt.budget = attempt.at - now
         return attempt
@@ -126,13 +130,18 @@ class Call:
         At a rung it ends only if another attempt will follow, which is then paid for. Otherwise
         the attempt keeps the rest of the ladder's time.
         """
-        if now + TICK >= attempt.at and attempt.at < attempt.latest and not attempt.followed:
-            resume = now + self._pause_at_rung(attempt)
-            if attempt.phase == "pool" or self._obstacle(attempt, now, resume):
-                attempt.at = attempt.latest
-            else:
-                self._pay(attempt)
+        at_rung = now + TICK >= attempt.at and attempt.at < attempt.latest and not attempt.followed
+        if at_rung and not self.follow(attempt, now, now + self._pause(attempt)):
+            attempt.at = attempt.latest
         return now + TICK >= attempt.next_check(now)
+
+    def follow(self, attempt: Attempt, now: float, resume: float) -> bool:
+        """Pay for an attempt to start at `resume`, after or beside one that reached its rung."""
+        # One that is still queued for the pool would only be followed to the back of the queue.
+        if attempt.phase == "pool" or self._obstacle(attempt, now, resume):
+            return False
+        self._pay(attempt)
+        return True
 
     def cut(self, attempt: Attempt, now: float) -> float | None:
         """`attempt` was given up when due. The pause before the next, or `None` for no next."""
@@ -157,10 +166,13 @@ class Call:
 
     def _record(self, attempt: Attempt, failure: Failure, now: float) -> None:
         attempt.failure, attempt.ended = failure, now
+        self.told = self.told or failure.final
         self._report_trouble()
 
     def _retry(self, attempt: Attempt, now: float) -> float | None:
         assert attempt.failure is not None
+        if attempt is not self.attempts[-1]:
+            return None  # A hedge has taken its place already.
         pause = max(self._pause(attempt), attempt.failure.retry_after)
         if not attempt.followed:
             self.ended_by = self._obstacle(attempt, now, now + pause)
@@ -172,13 +184,13 @@ class Call:
     def _obstacle(self, attempt: Attempt, now: float, resume: float) -> Limit | None:
         """What keeps another attempt from following this one at `resume`, if anything."""
         failure, dependency = attempt.failure, self.dependency
-        if any(earlier.failure and earlier.failure.final for earlier in self._running(attempt)):
+        if self.told:
             return "told"
         if attempt.number >= self.policy.max_attempts:
             return "attempts"
         if self.repeat in ("unsent", "never") and (failure is None or failure.sent):
             return "write" if self.repeat == "unsent" else "body"
-        if any(call.forbids_repeat() for call in attempt.troubled or ()):
+        if any(call.forbids_repeat() for call in tuple(attempt.troubled or ())):
             return "below"
         if self.ends - resume < SHORTEST_ATTEMPT - TICK:
             return self.ends_by
@@ -187,9 +199,6 @@ class Call:
         if self.policy.retry_quota < math.inf and not dependency.quota.available(now):
             return "quota"
         return None
-
-    def _running(self, attempt: Attempt) -> list[Attempt]:
-        return self.attempts if self.policy.hedge else [attempt]
 
     def _pay(self, attempt: Attempt) -> None:
         attempt.followed = True
@@ -202,24 +211,21 @@ class Call:
             attempt.pause = self.policy.pause_before(attempt.number + 1, draw())
         return attempt.pause
 
-    def _pause_at_rung(self, attempt: Attempt) -> float:
-        return 0.0 if self.policy.hedge else self._pause(attempt)
-
-    def succeeded(self) -> None:
+    def succeeded(self, attempt: Attempt, now: float) -> None:
+        attempt.ended = now
         dependency = self.dependency
-        dependency.in_flight.discard(self)
         dependency.quota.earn(self.policy.retry_quota)
         dependency.breaker.succeeded()
         self.ended_by = None
         scope = self.scope
         while scope is not None:
-            if scope.troubled and self in scope.troubled:
-                scope.troubled.remove(self)
+            if scope.troubled:
+                scope.troubled.discard(self)
             scope = scope.parent
 
     def gave_up(self, now: float) -> None:
         """The call ended on a failure. It counts against the dependency if that is at fault."""
-        self.abandoned()
+        self.leave()
         self._report_trouble()
         last = self.attempts[-1] if self.attempts else None
         if last is None or last.failure is None or not last.failure.counts:
@@ -229,15 +235,15 @@ class Call:
             busy = bool(self.dependency.in_flight)
             self.dependency.breaker.failed(now, others_in_flight=busy)
 
-    def abandoned(self) -> None:
-        """The call was cancelled, or met an error that is no business of ours."""
+    def leave(self) -> None:
+        """The call is no longer in flight, however it ended."""
         self.dependency.in_flight.discard(self)
 
     def _report_trouble(self) -> None:
         scope = self.scope
         while scope is not None:
-            if scope.troubled is not None and self not in scope.troubled[-64:]:
-                scope.troubled.append(self)
+            if scope.troubled is not None and len(scope.troubled) < MAX_TROUBLED:
+                scope.troubled.add(self)
             scope = scope.parent
 
     def forbids_repeat(self) -> bool:

@@ -34,7 +34,7 @@ class Scope:
         self.budget = budget
         self.parent = parent
         # Calls inside this scope that have not gone well, if its owner wants to know.
-        self.troubled: list[Call] | None = None
+        self.troubled: set[Call] | None = None
 
     def left(self) -> float:
         left = self.at - self.clock()

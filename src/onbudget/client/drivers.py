@@ -1,0 +1,112 @@
+"""Make one attempt after another. The async and the sync driver differ only in how they wait."""
+
+import asyncio
+import time
+from typing import TypeVar
+
+from onbudget.client.hedging import run_hedged
+from onbudget.client.work import AsyncWork, Setback, SyncWork, blame, give_up, judge
+from onbudget.core.alarms import Alarms
+from onbudget.core.attempt import Attempt
+from onbudget.core.call import Call
+from onbudget.core.deadline import Interruption, current
+from onbudget.core.errors import ConfigError
+from onbudget.core.policy import Policy
+
+T = TypeVar("T")
+
+
+class _Watch(Interruption):
+    """Interrupts an attempt when it is due."""
+
+    __slots__ = ("_alarm", "_alarms", "_attempt", "_call")
+
+    def start(self, alarms: Alarms, call: Call, attempt: Attempt) -> None:
+        self._alarms, self._call, self._attempt = alarms, call, attempt
+        self._alarm = alarms.set(attempt.next_check(attempt.started), self._ring)
+
+    def _ring(self) -> None:
+        now = self._call.clock()
+        if self._call.is_due(self._attempt, now):
+            self.strike()
+        else:
+            self._alarm = self._alarms.set(self._attempt.next_check(now), self._ring)
+
+    def stop(self) -> bool:
+        """True if the attempt was interrupted, and by this watch alone."""
+        self._alarms.cancel(self._alarm)
+        return self.struck and self.withdraw()
+
+
+async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
+    try:
+        if call.policy.hedge:
+            return await run_hedged(call, work)
+        watch = _Watch(alarms.loop)
+        now = call.started
+        while attempt := call.begin(now):
+            token = current.set(attempt)
+            watch.start(alarms, call, attempt)
+            try:
+                result = await work.send(attempt)
+            except asyncio.CancelledError:
+                if not watch.stop():
+                    raise
+                setback: Setback | None = Setback(call.cut(attempt, call.clock()))
+            except Exception as error:
+                if (setback := blame(call, work, attempt, error)) is None:
+                    raise
+            else:
+                if (setback := judge(call, work, attempt, result)) is None:
+                    return result
+            finally:
+                watch.stop()
+                current.reset(token)
+                attempt.lift()
+            assert setback is not None
+            if setback.pause is None:
+                return give_up(call, work, setback)
+            if setback.result is not None:
+                await work.discard(result)
+            await asyncio.sleep(setback.pause)
+            now = call.clock()
+        return give_up(call, work, None)
+    finally:
+        call.leave()
+        work.ended(call)
+
+
+def run_sync(call: Call, work: SyncWork[T]) -> T:
+    try:
+        now = call.started
+        while attempt := call.begin(now):
+            token = current.set(attempt)
+            try:
+                result = work.send(attempt)
+            except Exception as error:
+                if (setback := blame(call, work, attempt, error)) is None:
+                    raise
+            else:
+                if (setback := judge(call, work, attempt, result)) is None:
+                    return result
+            finally:
+                current.reset(token)
+                attempt.lift()
+            if setback.pause is None:
+                return give_up(call, work, setback)
+            if setback.result is not None:
+                work.discard(result)
+            time.sleep(setback.pause)
+            now = call.clock()
+        return give_up(call, work, None)
+    finally:
+        call.leave()
+        work.ended(call)
+
+
+def refuse_hedge(policy: Policy) -> None:
+    if policy.hedge:
+        raise ConfigError(
+            "A hedged policy runs attempts side by side, which sync code cannot do. "
+            "Use AsyncClient or an async function, or leave hedge out."
+        )

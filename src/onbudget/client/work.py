@@ -1,0 +1,104 @@
+"""What a driver needs from the thing that it runs, and the steps that all drivers share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import Generic, NamedTuple, TypeVar, cast
+
+from onbudget.core.attempt import Attempt, Failure
+from onbudget.core.call import Call
+
+T = TypeVar("T")
+
+
+class Work(ABC, Generic[T]):
+    """A function or a request. It translates results and errors, and decides nothing."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def subject(self) -> str:
+        """What messages call it. It holds no credentials and no query."""
+
+    @abstractmethod
+    def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
+        """The failure that `error` stands for, or `None` to let it pass straight through."""
+
+    def judge(self, result: T, attempt: Attempt) -> Failure | None:
+        """The failure that `result` stands for, or `None` if it is the answer."""
+        return None
+
+    def explain(self, error: Exception, call: Call) -> Exception:
+        """The error that the last attempt met, ready to be raised."""
+        error.add_note(call.story(self.subject()))
+        return error
+
+    def own_error(self, call: Call) -> Exception:
+        """The error for a call that one of our limits ended."""
+        limit = call.ended_by or "budget"
+        return call.error_kind()(call.story(self.subject()), limit=limit, attempts=call.attempts)
+
+    def ended(self, call: Call) -> None:
+        """The call is over, however it went."""
+        return
+
+
+class AsyncWork(Work[T]):
+    __slots__ = ()
+
+    @abstractmethod
+    def send(self, attempt: Attempt) -> Awaitable[T]: ...
+
+    async def discard(self, result: T) -> None:
+        """Release a result that nobody will get."""
+
+
+class SyncWork(Work[T]):
+    __slots__ = ()
+
+    @abstractmethod
+    def send(self, attempt: Attempt) -> T: ...
+
+    def discard(self, result: T) -> None:
+        """Release a result that nobody will get."""
+
+
+class Setback(NamedTuple):
+    """An attempt that failed: with a `result` such as a 503, an `error`, or cut with neither."""
+
+    pause: float | None
+    """The wait before the next attempt, or `None` if none follows."""
+    result: object = None
+    error: Exception | None = None
+
+
+def judge(call: Call, work: Work[T], attempt: Attempt, result: T) -> Setback | None:
+    """Account for an attempt that returned. `None` means that the call has succeeded."""
+    failure = work.judge(result, attempt)
+    if failure is None:
+        call.succeeded(attempt, call.clock())
+        return None
+    return Setback(call.failed(attempt, failure, call.clock()), result=result)
+
+
+def blame(call: Call, work: Work[T], attempt: Attempt, error: Exception) -> Setback | None:
+    """Account for an attempt that raised. `None` means that the error must pass through."""
+    failure = work.blame(error, attempt)
+    if failure is None:
+        return None
+    now = call.clock()
+    # Sync code is not interrupted. It is given its limit as a timeout, and reports back.
+    if failure.timed_out and call.is_due(attempt, now):
+        return Setback(call.cut(attempt, now))
+    return Setback(call.failed(attempt, failure, now), error=error)
+
+
+def give_up(call: Call, work: Work[T], last: Setback | None) -> T:
+    """End a call that no attempt will follow: return its last response, or raise."""
+    call.gave_up(call.clock())
+    if last is not None and last.result is not None:
+        return cast(T, last.result)
+    if last is not None and last.error is not None:
+        call.error = work.explain(last.error, call)
+    else:
+        call.error = work.own_error(call)
+    raise call.error
