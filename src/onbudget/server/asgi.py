@@ -1,0 +1,75 @@
+"""ASGI's types, and what our layers share about one request."""
+
+import json
+import math
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from onbudget.server.budget import Budget
+    from onbudget.server.routes import Route
+
+Scope: TypeAlias = MutableMapping[str, Any]
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
+Header: TypeAlias = tuple[bytes, bytes]
+
+VISIT = "onbudget.visit"
+DO_NOT_RETRY: Header = (b"x-should-retry", b"false")
+
+
+class Visit:
+    """One request on its way through the layers, at `scope[VISIT]`."""
+
+    __slots__ = ("budget", "failed_with", "outer", "refusal", "route")
+
+    def __init__(self, route: "Route", outer: "Visit | None") -> None:
+        self.route = route
+        self.outer = outer
+        """Set when another of our middlewares has seen this request already."""
+        self.budget: Budget | None = None
+        self.refusal: str | None = None
+        """The `reason` of the problem that we answered with, if we did."""
+        self.failed_with: int | None = None
+        """Our status for an error that the handler let go. It may have done part of its work."""
+
+
+def header(scope: Scope, name: bytes) -> bytes | None:
+    for key, value in scope["headers"]:
+        if key == name:
+            return bytes(value)
+    return None
+
+
+async def send_problem(
+    scope: Scope,
+    send: Send,
+    status: int,
+    reason: str,
+    detail: str,
+    *,
+    retry_after: float | None = None,
+    headers: Iterable[Header] = (),
+) -> None:
+    """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics."""
+    if visit := scope.get(VISIT):
+        visit.refusal = reason
+    title = HTTPStatus(status).phrase
+    problem = {"type": "about:blank", "title": title, "status": status, "detail": detail}
+    body = json.dumps(problem | {"reason": reason}).encode()
+    fields = [
+        (b"content-type", b"application/problem+json"),
+        (b"content-length", b"%d" % len(body)),
+        *headers,
+    ]
+    if retry_after is None and status in (429, 503):
+        retry_after = 1.0
+    if retry_after is not None:
+        # Retry-After has whole seconds, which is longer than most budgets.
+        fields.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
+        fields.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
+    await send({"type": "http.response.start", "status": status, "headers": fields})
+    await send({"type": "http.response.body", "body": body})

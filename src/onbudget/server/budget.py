@@ -1,0 +1,202 @@
+"""The budget layer. Reads are cancelled; writes are told."""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import Coroutine
+from typing import Any
+
+from onbudget.core import deadline
+from onbudget.core.alarms import TICK, Alarm, alarms
+from onbudget.core.call import Call
+from onbudget.core.durations import format_duration
+from onbudget.core.settings import RequestSettings
+from onbudget.core.wire import INBOUND_DEADLINES, READS, read_deadline
+from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit, send_problem
+from onbudget.server.inbox import Inbox
+from onbudget.server.threads import waits_for_thread
+
+WATCH_AFTER = 0.01
+"""Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
+THREAD_POLL = 0.02
+
+
+class BudgetLayer:
+    def __init__(self, app: App, settings: RequestSettings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope[VISIT]
+        if visit.outer is not None and visit.outer.budget is not None:
+            visit.outer.budget.stand_down()
+        own = visit.route.settings.budget
+        own = self._settings.budget if own is None else own
+        asked = math.inf
+        for name, value in scope["headers"]:
+            if name in INBOUND_DEADLINES:
+                asked = min(asked, read_deadline(name, value))
+        if own <= 0 or asked <= 0:
+            detail = "The deadline had passed before the request could start."
+            await send_problem(scope, send, 504, "deadline", detail)
+            return
+
+        visit.budget = budget = Budget(scope, receive, send, own, asked, self._settings.overrun)
+        # No parent: a server may carry the last request's context over to this one.
+        token = deadline.current.set(budget.deadline)
+        try:
+            await self._app(scope, budget.receive, budget.send)
+        except asyncio.CancelledError:
+            if not budget.withdraw():
+                raise
+        finally:
+            deadline.current.reset(token)
+            if answering := budget.close():
+                await answering
+
+
+class Budget(deadline.Interruption):
+    """The clock of one request, from its arrival to the start of its response."""
+
+    __slots__ = (
+        "_alarm",
+        "_alarms",
+        "_answering",
+        "_inbox",
+        "_overrun",
+        "_receive",
+        "_scope",
+        "_send",
+        "_started",
+        "_timing",
+        "_waiting_since",
+        "_watching",
+        "abandoned",
+        "callers_end",
+        "deadline",
+        "is_read",
+        "left_at_answer",
+        "troubled",
+    )
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, own: float, asked: float, overrun: float
+    ) -> None:
+        self._alarms = timers = alarms()
+        super().__init__(timers.loop)
+        now = timers.clock()
+        self._scope, self._receive, self._send, self._overrun = scope, receive, send, overrun
+        self.is_read = scope["method"] in READS
+        self.callers_end = now + asked
+        # A write follows its route's budget alone: a hasty caller must not stop it half way.
+        self.deadline = deadline.Scope(
+            timers.clock, now, min(own, asked) if self.is_read else own, None
+        )
+        self.troubled: set[Call] = set()
+        self.deadline.troubled = self.troubled
+        self.abandoned = False
+        """The caller of a read left before its answer."""
+        self.left_at_answer = 0.0
+        self._timing = True
+        self._waiting_since: float | None = None
+        self._inbox: Inbox | None = None
+        self._started: asyncio.Event | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
+        first = min(self.deadline.at, now + WATCH_AFTER) if self.is_read else self.deadline.at
+        self._alarm: Alarm = timers.set(first, self._ring)
+
+    @property
+    def expired(self) -> bool:
+        """The caller has been given a 504, so the handler's own answer goes nowhere."""
+        return self._answering is not None
+
+    async def receive(self) -> Message:
+        inbox = self._inbox = self._inbox or Inbox(self._receive)
+        if not inbox.body_read and not self.is_read:
+            return await self._receive_body(inbox)
+        message = await inbox.get()
+        if inbox.gone and self._timing and not self.is_read:
+            # Some frameworks cancel the handler on a disconnect, so a write hears of it later.
+            self._started = self._started or asyncio.Event()
+            await self._started.wait()
+        elif inbox.gone:
+            self._abandon()
+        return message
+
+    async def _receive_body(self, inbox: Inbox) -> Message:
+        """The clock stands still while we wait for the caller. `read_timeout` bounds that."""
+        if self.expired or self._waiting_since is not None:
+            return await inbox.get()
+        self._waiting_since = since = self._alarms.clock()
+        try:
+            return await inbox.get()
+        finally:
+            self._waiting_since = None
+            self.deadline.at += self._alarms.clock() - since
+
+    async def send(self, message: Message) -> None:
+        if self._timing and message["type"] == "http.response.start":
+            self.left_at_answer = self.deadline.left()
+            self.stand_down()
+        if self._answering is None:
+            await self._send(message)
+
+    def stand_down(self) -> None:
+        """Stop timing. Streams and background tasks run on, free of the deadline."""
+        self._timing = False
+        self._alarms.cancel(self._alarm)
+        self.deadline.lift()
+        if self._started is not None:
+            self._started.set()
+
+    def close(self) -> asyncio.Task[None] | None:
+        """The handler has ended. Returns the 504, if that is still on its way out."""
+        if self._timing:
+            self.stand_down()
+        if self._watching is not None:
+            self._watching.cancel()
+        if self.struck:
+            self.withdraw()
+        return self._answering
+
+    def _ring(self) -> None:
+        now = self._alarms.clock()
+        if self.is_read and self._watching is None:
+            self._watching = self._spawn(self._watch())
+        paused = 0.0 if self._waiting_since is None else now - self._waiting_since
+        if now + TICK < self.deadline.at + paused:
+            self._alarm = self._alarms.set(self.deadline.at + paused, self._ring)
+            return
+        # The 504 has a task of its own, so that it is on time whatever the handler does.
+        detail = f"The request ran out of its {format_duration(self.deadline.budget)} budget."
+        self._answering = self._spawn(
+            send_problem(self._scope, self._send, 504, "deadline", detail)
+        )
+        if self.is_read:
+            self._cancel()
+        else:
+            self._alarm = self._alarms.set(now + self._overrun, self._cancel)
+
+    async def _watch(self) -> None:
+        self._inbox = self._inbox or Inbox(self._receive)
+        if await self._inbox.caller_leaves():
+            self._abandon()
+
+    def _abandon(self) -> None:
+        if self._timing and not (self.expired or self.abandoned):
+            self.abandoned = True
+            self.deadline.at = self._alarms.clock()  # For a thread, which can only be told.
+            self._alarms.cancel(self._alarm)
+            # By way of an alarm, since the task to be cancelled may be the one that is running.
+            self._alarm = self._alarms.set(self.deadline.at, self._cancel)
+
+    def _cancel(self) -> None:
+        # Cancelling the wait would not stop the thread. It would only free its slot too early.
+        if waits_for_thread(self.task):
+            self._alarm = self._alarms.set(self._alarms.clock() + THREAD_POLL, self._cancel)
+        else:
+            self.strike()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self._alarms.loop.create_task(work, context=contextvars.Context())

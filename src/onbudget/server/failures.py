@@ -1,0 +1,81 @@
+"""Turn an error of ours that the handler let go into 502, 503 or 504."""
+
+import sys
+from collections.abc import Iterable
+
+from onbudget.core.call import Call
+from onbudget.core.errors import status_for
+from onbudget.server.asgi import (
+    DO_NOT_RETRY,
+    VISIT,
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    Visit,
+    send_problem,
+)
+
+# The details name no dependency: the caller has no business knowing our insides.
+_PROBLEMS = {
+    502: ("dependency_failed", "A call to a dependency failed."),
+    503: ("dependency_unavailable", "A dependency cannot be called at the moment."),
+    504: ("deadline", "The request ran out of time."),
+}
+_FRAMEWORKS = ("django.", "flask.", "litestar.", "starlette.")
+
+
+class FailureLayer:
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope[VISIT]
+        assert visit.budget is not None
+        troubled = visit.budget.troubled
+        started = False
+
+        async def answer(status: int) -> None:
+            visit.failed_with = status
+            hint = [DO_NOT_RETRY] if _retries_spent(troubled) else []
+            await send_problem(scope, send, status, *_PROBLEMS[status], headers=hint)
+
+        async def send_or_replace(message: Message) -> None:
+            nonlocal started
+            if not started and message["type"] == "http.response.start":
+                started = True
+                if message["status"] == 500 and (status := _behind_the_500(troubled)):
+                    await answer(status)
+                elif message["status"] >= 500 and _retries_spent(troubled):
+                    message = {**message, "headers": [*message.get("headers", ()), DO_NOT_RETRY]}
+            if visit.failed_with is None:
+                await send(message)
+
+        try:
+            await self._app(scope, receive, send_or_replace)
+        except Exception as error:
+            status = status_for(error)
+            if status is None or (started and visit.failed_with is None):
+                raise
+            if not started:
+                await answer(status)
+
+
+def _retries_spent(troubled: Iterable[Call]) -> bool:
+    return any(call.retries_spent() for call in tuple(troubled))
+
+
+def _behind_the_500(troubled: Iterable[Call]) -> int | None:
+    """Our status, if a 500 is only the framework's way to report an error of ours.
+
+    Some send it while they handle the error. Others catch the error first, and then the head of
+    its traceback shows that the framework caught it, and not the handler.
+    """
+    if status := status_for(sys.exception()):
+        return status
+    for call in tuple(troubled):
+        caught = call.error.__traceback__ if call.error else None
+        if caught and caught.tb_frame.f_globals.get("__name__", "").startswith(_FRAMEWORKS):
+            return status_for(call.error)
+    return None

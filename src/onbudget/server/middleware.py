@@ -1,0 +1,122 @@
+"""The middleware: the inbound layers, in their one fixed order."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypedDict, Unpack
+
+from onbudget.core.durations import Duration
+from onbudget.core.errors import ConfigError
+from onbudget.core.schema import build, keys_of
+from onbudget.core.settings import RequestSettings, RouteSettings
+from onbudget.server.asgi import VISIT, App, Receive, Scope, Send, Visit
+from onbudget.server.budget import BudgetLayer
+from onbudget.server.failures import FailureLayer
+from onbudget.server.probes import PROBES, answer_probe
+from onbudget.server.routes import Routes
+
+GUARDED = "onbudget.guarded"
+"""Left in the lifespan's state, so that `onbudget serve` knows that the app has a middleware."""
+
+
+class Configured(Protocol):
+    """What the middleware needs of a loaded `onbudget.toml`."""
+
+    @property
+    def server(self) -> RequestSettings: ...
+    @property
+    def routes(self) -> Mapping[str, RouteSettings]: ...
+
+
+class Options(TypedDict, total=False):
+    budget: Duration | str | None
+    overrun: Duration | str
+    rate: float | None
+    burst: int | None
+    caller_rate: float | None
+    caller_burst: int | None
+    max_concurrency: int | None
+    trusted_proxies: Sequence[str]
+    store: str | None
+    name: str | None
+    idempotency: bool
+    shedding: bool
+    probes: bool
+
+
+class Middleware:
+    """Keep every request of an ASGI app inside its limits.
+
+    Args:
+        config: A loaded `onbudget.toml`. The other arguments override it.
+        routes: Settings for single routes, as `{"POST /reports": {"budget": 8}}`.
+        caller: Names the caller of a request, given its ASGI scope. Each caller has its own
+            `caller_rate` and its own idempotency keys.
+        options: The request-level keys of `[server]`.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        config: Configured | None = None,
+        routes: Mapping[str, Mapping[str, Any]] | None = None,
+        caller: Callable[[Scope], str | None] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self.app = app
+        self._fault: ConfigError | None = None
+        try:
+            self.settings = _settings(config, options)
+            listed = dict(config.routes if config else {})
+            for key, table in (routes or {}).items():
+                listed[key] = build(RouteSettings, table, f"routes[{key!r}]:", written=False)
+            self._routes = Routes(listed)
+            self._chain = self._layers(listed, caller)
+        except ConfigError as fault:
+            # Starlette builds its middleware inside the lifespan call. Servers take an error
+            # there for a lack of lifespan support, and start regardless.
+            if sys._getframe(1).f_code.co_name != "build_middleware_stack":
+                raise
+            self._fault = fault
+
+    def _layers(
+        self, routes: Mapping[str, RouteSettings], caller: Callable[[Scope], str | None] | None
+    ) -> App:
+        """Innermost first. A request meets them in the opposite order."""
+        chain: App = FailureLayer(self.app)
+        chain = BudgetLayer(chain, self.settings)
+        return chain
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        elif self._fault is not None:
+            raise ConfigError(str(self._fault))
+        elif scope["type"] != "http":
+            await self.app(scope, receive, send)
+        elif scope["path"] not in PROBES:
+            scope[VISIT] = Visit(self._routes.match(scope), scope.get(VISIT))
+            await self._chain(scope, receive, send)
+        elif self.settings.probes:
+            await answer_probe(scope, send)
+        else:
+            await self.app(scope, receive, send)
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.get("state", {})[GUARDED] = self
+        if self._fault is None:
+            await self.app(scope, receive, send)
+        else:
+            await receive()
+            await send({"type": "lifespan.startup.failed", "message": str(self._fault)})
+
+
+def _settings(config: Configured | None, options: Mapping[str, Any]) -> RequestSettings:
+    table: dict[str, Any] = {}
+    if config is not None:
+        table = {key: getattr(config.server, key) for key in keys_of(RequestSettings)}
+        # A burst that followed from the file's rate follows from the new one.
+        for rate, burst in (("rate", "burst"), ("caller_rate", "caller_burst")):
+            if rate in options:
+                del table[burst]
+    return build(RequestSettings, table | dict(options), "Middleware:", written=False)

@@ -1,0 +1,75 @@
+"""Find the `[routes]` table that a request falls under."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from starlette.routing import compile_path
+
+from onbudget.core.errors import ConfigError
+from onbudget.core.settings import RouteSettings
+from onbudget.server.asgi import Scope
+
+
+class Route(NamedTuple):
+    name: str | None
+    """The key as written, such as "GET /orders/{id}". `None` for a request under no route."""
+    settings: RouteSettings
+
+
+UNLISTED = Route(None, RouteSettings())
+
+
+class Routes:
+    """Keys are "METHOD /path" or "/path", with Starlette's `{name}` and `{name:path}`.
+
+    A path with no parameters wins. Among the others, the first written does.
+    """
+
+    def __init__(self, routes: Mapping[str, RouteSettings], place: str = "routes") -> None:
+        self._exact: dict[tuple[str | None, str], Route] = {}
+        self._patterns: list[tuple[str | None, re.Pattern[str], Route]] = []
+        for key, settings in routes.items():
+            method, path, pattern = _parse(key, place)
+            if "{" in path:
+                self._patterns.append((method, pattern, Route(key, settings)))
+            else:
+                self._exact[method, path] = Route(key, settings)
+
+    def match(self, scope: Scope) -> Route:
+        if not (self._exact or self._patterns):
+            return UNLISTED
+        path = route_path(scope)
+        # Frameworks answer HEAD with the GET handler, so it must not slip past that one's limits.
+        methods = ("HEAD", "GET", None) if scope["method"] == "HEAD" else (scope["method"], None)
+        for method in methods:
+            if route := self._exact.get((method, path)):
+                return route
+        for method, pattern, route in self._patterns:
+            if method in methods and pattern.match(path):
+                return route
+        return UNLISTED
+
+
+def route_path(scope: Scope) -> str:
+    """The path as the app's router sees it, less any trailing slash."""
+    path: str = scope["path"]
+    root = scope.get("root_path")
+    if root and path.startswith(root + "/"):
+        path = path[len(root) :]
+    return path.rstrip("/") or "/"
+
+
+def _parse(key: str, place: str) -> tuple[str | None, str, re.Pattern[str]]:
+    try:
+        method, _, path = key.strip().rpartition(" ")
+        method = method.strip().upper()
+        if not re.fullmatch(r"[A-Z]*", method) or not re.fullmatch(r"/[^?*<]*", path):
+            raise ValueError
+        path = path.rstrip("/") or "/"
+        return method or None, path, compile_path(path)[0]
+    except (ValueError, AssertionError):
+        raise ConfigError(
+            f'{place} {key!r} is not a route. Write it as "POST /reports", "GET /orders/{{id}}" '
+            'or "/files/{rest:path}".'
+        ) from None
