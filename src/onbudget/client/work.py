@@ -2,18 +2,45 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
+from onbudget.core.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
 
 T = TypeVar("T")
+
+
+class OwnErrors(NamedTuple):
+    """The classes of the errors that our limits raise."""
+
+    late: type[Error] = DeadlineExceeded
+    late_unsent: type[Error] = DeadlineExceeded
+    pool_wait: type[Error] = PoolFull
+    too_many: type[Error] = PoolFull
+    circuit_open: type[Error] = CircuitOpen
+
+    @classmethod
+    def of(cls, read: type, connect: type, pool: type, refused: type) -> "OwnErrors":
+        """Classes that can also be caught as one HTTP library's own."""
+
+        def blend(*bases: type) -> type:
+            return type(bases[0].__name__, bases, {"__module__": "onbudget"})
+
+        return cls(
+            blend(DeadlineExceeded, read),
+            blend(DeadlineExceeded, connect),
+            blend(PoolFull, DeadlineExceeded, pool),
+            blend(PoolFull, refused),
+            blend(CircuitOpen, refused),
+        )
 
 
 class Work(ABC, Generic[T]):
     """A function or a request. It translates results and errors, and decides nothing."""
 
     __slots__ = ()
+    errors: ClassVar[OwnErrors] = OwnErrors()
 
     @abstractmethod
     def subject(self) -> str:
@@ -32,10 +59,16 @@ class Work(ABC, Generic[T]):
         error.add_note(call.story(self.subject()))
         return error
 
-    def own_error(self, call: Call) -> Exception:
+    def own_error(self, call: Call) -> Error:
         """The error for a call that one of our limits ended."""
+        late = self.errors.late if call.may_have_sent() else self.errors.late_unsent
         limit = call.ended_by or "budget"
-        return call.error_kind()(call.story(self.subject()), limit=limit, attempts=call.attempts)
+        kind: type[Error] = {
+            "breaker": self.errors.circuit_open,
+            "concurrency": self.errors.too_many,
+            "pool": self.errors.pool_wait,
+        }.get(limit, late)
+        return kind(call.story(self.subject()), limit=limit, attempts=call.attempts)
 
     def ended(self, call: Call) -> None:
         """The call is over, however it went."""

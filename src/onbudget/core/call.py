@@ -14,7 +14,6 @@ from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.deadline import current
 from onbudget.core.dependency import Dependency
 from onbudget.core.durations import format_duration
-from onbudget.core.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
 from onbudget.core.policy import Policy
 
 SHORTEST_ATTEMPT = 0.001
@@ -246,11 +245,12 @@ class Call:
                 scope.troubled.add(self)
             scope = scope.parent
 
+    def may_have_sent(self) -> bool:
+        return any(attempt.failure is None or attempt.failure.sent for attempt in self.attempts)
+
     def forbids_repeat(self) -> bool:
         """Whether repeating the code around this call would multiply attempts or redo a write."""
-        wrote = self.repeat != "always" and any(
-            attempt.failure is None or attempt.failure.sent for attempt in self.attempts
-        )
+        wrote = self.repeat != "always" and self.may_have_sent()
         return wrote or len(self.attempts) > 1 or self.ended_by in ("told", "quota", "below")
 
     def retries_spent(self) -> bool:
@@ -260,12 +260,6 @@ class Call:
         """
         retried = len(self.attempts) > 1 and self.ended_by not in (None, "budget", "pool")
         return retried or self.ended_by in ("told", "quota", "below")
-
-    def error_kind(self) -> type[Error]:
-        """Our error for a call that ended with no answer and no error of its own."""
-        if self.ended_by == "breaker":
-            return CircuitOpen
-        return PoolFull if self.ended_by in ("pool", "concurrency") else DeadlineExceeded
 
     def story(self, subject: str) -> str:
         """Which limit ended the call, and what each attempt met."""

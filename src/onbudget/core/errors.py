@@ -31,7 +31,8 @@ class Error(Exception):
 
     def __reduce__(self) -> tuple[object, ...]:
         # Attempts hold a clock and live scopes. Their story is in the message.
-        return type(self), self.args, {"limit": self.limit}
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        return kind, self.args, {"limit": self.limit}
 
 
 class DeadlineExceeded(Error, TimeoutError):

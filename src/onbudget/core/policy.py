@@ -135,7 +135,7 @@ class Policy:
 @lru_cache(maxsize=128)
 def outlasting(policy: Policy, seconds: float) -> Policy:
     """`policy`, with its defaults out of the way of a timeout given to the HTTP library."""
-    if policy.total is not None or (seconds <= DEFAULT_HEADER_TIMEOUT and not policy.timeouts):
+    if policy.total is not None or policy.timeouts or seconds <= DEFAULT_HEADER_TIMEOUT:
         return policy
     return replace(policy, total=max(policy.call_limit, seconds))
 

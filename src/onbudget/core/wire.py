@@ -12,7 +12,8 @@ DEADLINE_HEADER = "Request-Timeout-Ms"
 KEY_HEADER = "Idempotency-Key"
 
 READS = frozenset({"GET", "HEAD", "OPTIONS"})
-REPEATABLE = READS | {"PUT", "DELETE", "QUERY"}
+SAFE = READS | {"QUERY"}
+REPEATABLE = SAFE | {"PUT", "DELETE"}
 
 INBOUND_DEADLINES = frozenset(
     {

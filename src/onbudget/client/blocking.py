@@ -1,0 +1,76 @@
+"""A true deadline for blocking sockets: no operation may outlast the attempt that it serves."""
+
+import ipaddress
+import math
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from onbudget.client.exchange import flight
+
+T = TypeVar("T")
+
+
+def allowance(timeout: float | None) -> float | None:
+    """`timeout`, or less if the attempt is due sooner. `TimeoutError` if it is due now."""
+    if (in_flight := flight.get()) is None:
+        return timeout
+    call, attempt = in_flight
+    now = call.clock()
+    if call.is_due(attempt, now):
+        raise TimeoutError("timed out")
+    left = min(attempt.next_check(now) - now, math.inf if timeout is None else timeout)
+    return None if left == math.inf else left
+
+
+def patiently(
+    wait: Callable[[float | None], T], timeout: float | None, expired: type[Exception]
+) -> T:
+    """Run a wait that can be taken up again, as it must be if its attempt is not cut after all."""
+    while True:
+        allowed = allowance(timeout)
+        try:
+            return wait(allowed)
+        except expired:
+            if allowed == timeout:
+                raise
+
+
+def pieces(data: bytes) -> Iterator[bytes]:
+    """A write's timeout starts afresh whenever the server takes a few bytes, so write a little."""
+    return (data[start : start + 16384] for start in range(0, len(data), 16384))
+
+
+def addresses(host: str, port: int, timeout: float | None) -> list[str]:
+    """Look a name up. That cannot be interrupted, so a thread does it, and may be left behind."""
+    try:
+        return [str(ipaddress.ip_address(host.strip("[]")))]
+    except ValueError:
+        found: Future[list[str]] = Future()
+
+    def look_up() -> None:
+        try:
+            answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found.set_result(list(dict.fromkeys(str(answer[4][0]) for answer in answers)))
+        except (OSError, UnicodeError) as error:
+            found.set_exception(socket.gaierror(*error.args))
+
+    threading.Thread(target=look_up, name="onbudget-dns", daemon=True).start()
+    return found.result(allowance(timeout))
+
+
+def connect(
+    host: str, port: int, timeout: float | None, dial: Callable[[str, float | None], T]
+) -> T:
+    """Dial each of a name's addresses until one answers."""
+    *others, last = addresses(host, port, timeout)
+    for address in others:
+        allowed = allowance(timeout)
+        try:
+            # Half the time, so that one dead address cannot use up that of the rest.
+            return dial(address, None if allowed is None else allowed / 2)
+        except Exception:
+            continue
+    return dial(last, allowance(timeout))

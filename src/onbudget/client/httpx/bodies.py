@@ -1,0 +1,79 @@
+"""Send a request's body again, byte for byte, or know that it cannot be."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import httpx2
+from httpx2._multipart import MultipartStream
+
+from onbudget.client.exchange import Body, seekable
+from onbudget.core.attempt import Attempt
+
+_SMALL = 64 * 1024
+
+
+class Upload:
+    """A body that takes time to send, or that needs care before it is sent again."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._rewind: tuple[Any, int] | None = None
+        self.touched = False
+        self.kind: Body = self._examine(stream)
+
+    @classmethod
+    def of(cls, request: httpx2.Request) -> "Upload | None":
+        stream = request.stream
+        small = isinstance(stream, httpx2.ByteStream) and len(stream._stream) <= _SMALL
+        return None if small else cls(stream)
+
+    def _examine(self, stream: Any) -> Body:
+        if isinstance(stream, httpx2.ByteStream):
+            return "bytes"
+        if isinstance(stream, MultipartStream):  # It rewinds its own files.
+            parts = (getattr(field, "file", b"") for field in stream.fields)
+            files = [part for part in parts if not isinstance(part, str | bytes)]
+            return "bytes" if not files else "seekable" if all(map(seekable, files)) else "once"
+        source = getattr(stream, "_stream", None)
+        if isinstance(source, list | tuple):
+            return "bytes"
+        if isinstance(stream, httpx2.SyncByteStream) and seekable(source):
+            self._rewind = source, source.tell()  # type: ignore[union-attr]
+            return "seekable"
+        return "once"
+
+    def stream_for(self, attempt: Attempt, *, blocking: bool) -> Any:
+        if self._rewind is not None:
+            file, start = self._rewind
+            file.seek(start)
+            self._stream._is_stream_consumed = False
+        if blocking:
+            fits = isinstance(self._stream, httpx2.SyncByteStream)
+            return _Blocking(self, attempt) if fits else self._stream
+        fits = isinstance(self._stream, httpx2.AsyncByteStream)
+        return _Async(self, attempt) if fits else self._stream
+
+
+class _Sending:
+    """Keeps the wait for the response's headers from starting before the body is out."""
+
+    def __init__(self, upload: Upload, attempt: Attempt) -> None:
+        self._upload, self._attempt = upload, attempt
+
+    def _begin(self) -> Any:
+        self._upload.touched = True
+        self._attempt.enter("send")
+        return self._upload._stream
+
+
+class _Blocking(_Sending, httpx2.SyncByteStream):
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._begin()
+        self._attempt.enter("headers")
+
+
+class _Async(_Sending, httpx2.AsyncByteStream):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._begin():
+            yield chunk
+        self._attempt.enter("headers")

@@ -1,0 +1,153 @@
+"""One attempt through httpx2, and what its errors mean."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import httpx2
+
+from onbudget.client import blocking
+from onbudget.client.exchange import Exchange, Journey, flight
+from onbudget.client.httpx.bodies import Upload
+from onbudget.client.work import AsyncWork, OwnErrors, SyncWork
+from onbudget.core.attempt import Attempt, Failure
+from onbudget.core.call import Call
+from onbudget.core.errors import Error
+from onbudget.core.wire import KEY_HEADER
+
+_UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
+
+
+class _Exchange(Exchange[httpx2.Response]):
+    __slots__ = ("_client", "_request", "_upload")
+    errors = OwnErrors.of(
+        httpx2.ReadTimeout, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ConnectError
+    )
+
+    def __init__(self, client: Any, journey: Journey, request: httpx2.Request) -> None:
+        self._client, self._request = client, request
+        self._upload = upload = Upload.of(request)
+        url = request.url
+        super().__init__(
+            journey,
+            request.method,
+            (url.scheme, url.netloc.decode("ascii")),
+            url.raw_path.partition(b"?")[0].decode("ascii"),
+            request.headers.get(KEY_HEADER),
+            "bytes" if upload is None else upload.kind,
+        )
+
+    def _prepare(self, attempt: Attempt, *, blocking: bool) -> httpx2.Request:
+        """The attempt's own copy, so that nothing of ours stays on the user's request."""
+        original = self._request
+        request = httpx2.Request.__new__(httpx2.Request)
+        vars(request).update(vars(original))
+        request.headers = original.headers.copy()
+        self.stamp(request.headers, attempt)
+        timeouts = dict(original.extensions.get("timeout", ()))
+        if timeouts.get("connect") is None:
+            timeouts["connect"] = self.call.policy.connect_timeout
+        request.extensions = {**original.extensions, "timeout": timeouts}
+        if self._upload is not None:
+            request.stream = self._upload.stream_for(attempt, blocking=blocking)
+        return request
+
+    def head(self, response: httpx2.Response) -> tuple[int, Callable[[str], str | None]]:
+        return response.status_code, response.headers.get
+
+    def failure(self, error: Exception) -> Failure | None:
+        if not isinstance(error, _BROKEN):
+            return None
+        return Failure(
+            type(error).__name__,
+            sent=not isinstance(error, _UNSENT) or bool(self._upload and self._upload.touched),
+            timed_out=isinstance(error, httpx2.TimeoutException),
+            counts=not isinstance(error, httpx2.PoolTimeout),
+        )
+
+    def own_error(self, call: Call) -> Error:
+        error = super().own_error(call)
+        error.request = self._request  # type: ignore[attr-defined]
+        return error
+
+
+class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
+    __slots__ = ()
+
+    async def send(self, attempt: Attempt) -> httpx2.Response:
+        request = self._prepare(attempt, blocking=False)
+        token = flight.set((self.call, attempt))
+        try:
+            response = await httpx2.AsyncClient._send_single_request(self._client, request)
+        finally:
+            flight.reset(token)
+        if self.journey.reads_body(response.status_code):
+            attempt.enter("body")
+            try:
+                await response.aread()
+            except BaseException:
+                await response.aclose()
+                raise
+        return response
+
+    async def discard(self, result: httpx2.Response) -> None:
+        await result.aclose()
+
+
+class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
+    __slots__ = ()
+
+    def send(self, attempt: Attempt) -> httpx2.Response:
+        request = self._prepare(attempt, blocking=True)
+        timeouts = request.extensions["timeout"]
+        asked = timeouts.copy()
+        foreign = not isinstance(self._client._transport_for_url(request.url), httpx2.HTTPTransport)
+        token = flight.set((self.call, attempt))
+        try:
+            if foreign:  # Its sockets are out of our reach, so it is told the time left.
+                for phase in ("connect", "read", "write", "pool"):
+                    timeouts[phase] = _allowance(asked.get(phase))
+            response = httpx2.Client._send_single_request(self._client, request)
+            if not self.journey.reads_body(response.status_code):
+                timeouts.clear()
+                timeouts.update(asked)
+                return response
+            attempt.enter("body")
+            if foreign:
+                response.stream = _Punctual(response.stream)
+            try:
+                response.read()
+            except BaseException:
+                response.close()
+                raise
+            return response
+        finally:
+            flight.reset(token)
+
+    def discard(self, result: httpx2.Response) -> None:
+        result.close()
+
+
+def _allowance(timeout: float | None) -> float | None:
+    try:
+        return blocking.allowance(timeout)
+    except TimeoutError:
+        raise httpx2.ReadTimeout("timed out") from None
+
+
+class _Punctual(httpx2.SyncByteStream):
+    """Looks at the clock between the chunks of a body."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._stream:
+            yield chunk
+            _allowance(None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def close(self) -> None:
+        self._stream.close()

@@ -1,0 +1,217 @@
+"""Our pool in the place of httpcore2's, whose work grows with its size and which has no limits
+for a host. That one still makes the connections, so TLS options and proxies all apply."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Hashable, Iterator
+from functools import partial
+from typing import Any, Generic, Self
+
+import httpcore2
+
+from onbudget.client import blocking
+from onbudget.client.exchange import enter
+from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
+from onbudget.client.pool import C, Ledger, Slot, keepalive_options
+from onbudget.core.alarms import alarms
+from onbudget.core.policy import Pool
+
+
+def _host(request: httpcore2.Request) -> Hashable:
+    url = request.url
+    if url.scheme not in (b"http", b"https", b"ws", b"wss"):
+        raise httpcore2.UnsupportedProtocol("The URL must begin with http:// or https://.")
+    return url.scheme, url.host, url.port
+
+
+def _pool_timeout(request: httpcore2.Request) -> float | None:
+    timeout: float | None = request.extensions.get("timeout", {}).get("pool")
+    return timeout
+
+
+class AsyncPool:
+    def __init__(self, maker: httpcore2.AsyncConnectionPool, limits: Pool) -> None:
+        maker._network_backend = AsyncSockets()
+        maker._socket_options = keepalive_options(limits)
+        self._maker, self._limits = maker, limits
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def _ledger(self) -> Ledger[httpcore2.AsyncConnectionInterface]:
+        # A client made at import may outlive an event loop, whose connections are then useless.
+        if self._loop is not asyncio.get_running_loop():
+            self._loop = asyncio.get_running_loop()
+            self._books = Ledger[httpcore2.AsyncConnectionInterface](
+                self._limits, alarms().clock, multiplex=True
+            )
+        return self._books
+
+    async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
+        ledger = self._ledger
+        create = partial(self._maker.create_connection, request.url.origin)
+        while True:
+            slot = ledger.take(_host(request), create) or await self._wait(request, create)
+            try:
+                if ledger.to_close:
+                    await _aclose(ledger)
+                response = await slot.connection.handle_async_request(request)
+            except httpcore2.ConnectionNotAvailable:
+                ledger.give_back(slot, clean=True)  # Nothing was sent on it.
+            except BaseException:
+                ledger.give_back(slot, clean=False)
+                await _aclose(ledger)
+                raise
+            else:
+                response.stream = _AsyncBody(response.stream, ledger, slot)
+                return response
+
+    async def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
+        enter("pool")
+        ledger, served = self._ledger, asyncio.Event()
+        ticket = ledger.queue(_host(request), create, served.set)
+        try:
+            async with asyncio.timeout(_pool_timeout(request)):
+                await served.wait()
+        except BaseException as error:
+            ledger.leave(ticket)
+            if isinstance(error, TimeoutError):
+                raise httpcore2.PoolTimeout("no free connection") from None
+            raise
+        enter("headers")
+        assert ticket.slot is not None
+        return ticket.slot
+
+    async def aclose(self) -> None:
+        self._ledger.clear()
+        await _aclose(self._ledger)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class BlockingPool:
+    def __init__(self, maker: httpcore2.ConnectionPool, limits: Pool) -> None:
+        bound_by_deadlines(maker)
+        maker._socket_options = keepalive_options(limits)
+        self._maker, self._limits = maker, limits
+        self._ledgers: dict[int, Ledger[httpcore2.ConnectionInterface]] = {}
+
+    @property
+    def _ledger(self) -> Ledger[httpcore2.ConnectionInterface]:
+        # A forked worker must not talk over its parent's sockets. Nor do threads share an HTTP/2
+        # connection: one would wait for another's read with no regard to its own deadline.
+        return self._ledgers.get(process := os.getpid()) or self._ledgers.setdefault(
+            process, Ledger(self._limits, time.monotonic, multiplex=False)
+        )
+
+    def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
+        ledger = self._ledger
+        create = partial(self._maker.create_connection, request.url.origin)
+        while True:
+            slot = ledger.take(_host(request), create) or self._wait(request, create)
+            try:
+                _close(ledger)
+                response = slot.connection.handle_request(request)
+            except BaseException as error:
+                ledger.give_back(slot, clean=False)
+                _close(ledger)
+                if not isinstance(error, httpcore2.ConnectionNotAvailable):
+                    raise
+            else:
+                response.stream = _BlockingBody(response.stream, ledger, slot)
+                return response
+
+    def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
+        enter("pool")
+        ledger, served = self._ledger, threading.Event()
+        ticket = ledger.queue(_host(request), create, served.set)
+
+        def wait(timeout: float | None) -> None:
+            if not served.wait(timeout):
+                raise TimeoutError
+
+        try:
+            blocking.patiently(wait, _pool_timeout(request), TimeoutError)
+        except BaseException as error:
+            ledger.leave(ticket)
+            if isinstance(error, TimeoutError):
+                raise httpcore2.PoolTimeout("no free connection") from None
+            raise
+        enter("headers")
+        assert ticket.slot is not None
+        return ticket.slot
+
+    def close(self) -> None:
+        self._ledger.clear()
+        _close(self._ledger)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def bound_by_deadlines(pool: httpcore2.ConnectionPool) -> None:
+    if not isinstance(pool._network_backend, BlockingSockets):
+        pool._network_backend = BlockingSockets(pool._network_backend)
+
+
+async def _aclose(ledger: Ledger[httpcore2.AsyncConnectionInterface]) -> None:
+    while ledger.to_close:
+        await ledger.to_close.popleft().aclose()
+
+
+def _close(ledger: Ledger[httpcore2.ConnectionInterface]) -> None:
+    while ledger.to_close:
+        try:
+            ledger.to_close.popleft().close()
+        except IndexError:  # Another thread took the last.
+            return
+
+
+class _Body(Generic[C]):
+    """A response's body, which holds its connection's slot until it is closed."""
+
+    def __init__(self, stream: Any, ledger: Ledger[C], slot: Slot[C]) -> None:
+        self._stream, self._ledger = stream, ledger
+        self._slot: Slot[C] | None = slot
+        self._read_through = False
+
+    def _give_back(self) -> None:
+        slot, self._slot = self._slot, None
+        if slot is not None:
+            self._ledger.give_back(slot, clean=self._read_through)
+
+
+class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            yield chunk
+        self._read_through = True
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        finally:
+            self._give_back()
+            if self._ledger.to_close:
+                await _aclose(self._ledger)
+
+
+class _BlockingBody(_Body[httpcore2.ConnectionInterface]):
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._stream
+        self._read_through = True
+
+    def close(self) -> None:
+        try:
+            self._stream.close()
+        finally:
+            self._give_back()
+            _close(self._ledger)

@@ -1,0 +1,196 @@
+"""The books of a connection pool: who gets which connection, and which are to be closed.
+
+Taking and giving back cost the same with 500 connections as with one. Nothing here does I/O or
+waits, so a cancellation can never strike between two entries, and no slot is ever lost.
+"""
+
+import random
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Generic, Protocol, TypeVar
+
+from onbudget.core.alarms import Clock
+from onbudget.core.policy import Pool
+
+
+class Connection(Protocol):
+    def is_idle(self) -> bool: ...
+    def is_available(self) -> bool: ...
+    def can_multiplex(self) -> bool: ...
+
+
+C = TypeVar("C", bound=Connection)
+
+
+class Slot(Generic[C]):
+    """An open connection, or the right to open one."""
+
+    __slots__ = ("connection", "host", "idle_until", "retires", "users")
+
+    def __init__(self, host: "_Host[C]", connection: C, retires: float) -> None:
+        self.host, self.connection, self.retires = host, connection, retires
+        self.users = 0
+        self.idle_until = 0.0
+
+
+class Ticket(Generic[C]):
+    """A place in the queue for one host. `wake` is called once it holds a slot."""
+
+    __slots__ = ("host", "slot", "wake")
+
+    def __init__(self, host: "_Host[C]", wake: Callable[[], object]) -> None:
+        self.host, self.wake = host, wake
+        self.slot: Slot[C] | None = None
+
+
+class _Host(Generic[C]):
+    __slots__ = ("create", "idle", "key", "open", "queue", "shared")
+
+    def __init__(self, key: Hashable, create: Callable[[], C]) -> None:
+        self.key, self.create = key, create
+        self.open = 0
+        self.idle: dict[Slot[C], None] = {}
+        self.queue: dict[Ticket[C], None] = {}
+        self.shared: Slot[C] | None = None  # In use, but HTTP/2 can take more.
+
+
+class Ledger(Generic[C]):
+    def __init__(self, limits: Pool, clock: Clock, *, multiplex: bool) -> None:
+        self._limits, self._clock, self._multiplex = limits, clock, multiplex
+        self._hosts: dict[Hashable, _Host[C]] = {}
+        self._slots: set[Slot[C]] = set()
+        self._idle: dict[Slot[C], None] = {}  # Longest idle first.
+        self._lock = threading.RLock()
+        self.to_close: deque[C] = deque()
+        """Off the books already. Whoever comes by next closes them."""
+
+    def take(self, key: Hashable, create: Callable[[], C]) -> Slot[C] | None:
+        """A slot for the host `key`, or `None` if the caller must queue."""
+        with self._lock:
+            now = self._clock()
+            while self._idle and (oldest := next(iter(self._idle))).idle_until <= now:
+                self._drop(oldest)
+            host = self._host(key, create)
+            slot = None if host.queue else self._find(host, now)
+            self._forget_if_unused(host)
+            return slot
+
+    def queue(
+        self, key: Hashable, create: Callable[[], C], wake: Callable[[], object]
+    ) -> Ticket[C]:
+        with self._lock:
+            ticket = Ticket(self._host(key, create), wake)
+            ticket.host.queue[ticket] = None
+            self._serve(ticket.host)
+            return ticket
+
+    def leave(self, ticket: Ticket[C]) -> None:
+        """Give up a place in the queue, and the slot if one came at the last moment."""
+        with self._lock:
+            ticket.host.queue.pop(ticket, None)
+            if ticket.slot is not None:
+                self.give_back(ticket.slot, clean=True)
+            self._forget_if_unused(ticket.host)
+
+    def give_back(self, slot: Slot[C], *, clean: bool) -> None:
+        """`clean` is false if an exchange was left unfinished. The connection then takes no more:
+        over HTTP/2 too, only closing it tells the server to stop."""
+        with self._lock:
+            host, now, limits = slot.host, self._clock(), self._limits
+            slot.users -= 1
+            if not clean:
+                slot.retires = now
+            if slot.users or slot not in self._slots:
+                return
+            if host.shared is slot:
+                host.shared = None
+            if slot.retires > now and slot.connection.is_idle():
+                slot.idle_until = now + limits.idle_timeout
+                host.idle[slot] = self._idle[slot] = None
+            else:
+                self._drop(slot)
+            self._serve(host)
+            if limits.max_open is not None:
+                for other in list(self._hosts.values()):
+                    self._serve(other)
+            if len(host.idle) > limits.max_idle_per_host:
+                self._drop(next(iter(host.idle)))
+            if len(self._idle) > limits.max_idle:
+                self._drop(next(iter(self._idle)))
+
+    def clear(self) -> None:
+        with self._lock:
+            for slot in list(self._slots):
+                self._drop(slot)
+
+    def _host(self, key: Hashable, create: Callable[[], C]) -> _Host[C]:
+        return self._hosts.get(key) or self._hosts.setdefault(key, _Host(key, create))
+
+    def _serve(self, host: _Host[C]) -> None:
+        while host.queue and (slot := self._find(host, self._clock())):
+            ticket = next(iter(host.queue))
+            del host.queue[ticket]
+            ticket.slot = slot
+            ticket.wake()
+
+    def _find(self, host: _Host[C], now: float) -> Slot[C] | None:
+        slot = host.shared
+        if slot is None or slot.retires <= now or not slot.connection.is_available():
+            slot = self._reuse(host, now) or self._open(host, now)
+        if slot is not None:
+            slot.users += 1
+        return slot
+
+    def _reuse(self, host: _Host[C], now: float) -> Slot[C] | None:
+        while host.idle:
+            # The most recent: it is the least likely to have been closed by the server.
+            slot = next(reversed(host.idle))
+            if slot.retires > now and slot.connection.is_available():
+                del host.idle[slot], self._idle[slot]
+                if self._multiplex and slot.connection.can_multiplex():
+                    host.shared = slot
+                return slot
+            self._drop(slot)
+        return None
+
+    def _open(self, host: _Host[C], now: float) -> Slot[C] | None:
+        limits = self._limits
+        if host.open >= limits.max_per_host:
+            return None
+        if limits.max_open is not None and len(self._slots) >= limits.max_open:
+            if not self._idle:
+                return None
+            self._drop(next(iter(self._idle)))
+        # Up to a tenth early, so that connections opened together are not replaced together.
+        slot = Slot(host, host.create(), now + limits.max_age * random.uniform(0.9, 1))
+        self._hosts[host.key] = host
+        self._slots.add(slot)
+        host.open += 1
+        if self._multiplex and slot.connection.is_available():
+            host.shared = slot
+        return slot
+
+    def _drop(self, slot: Slot[C]) -> None:
+        self._slots.remove(slot)
+        self._idle.pop(slot, None)
+        slot.host.idle.pop(slot, None)
+        slot.host.open -= 1
+        self.to_close.append(slot.connection)
+        self._forget_if_unused(slot.host)
+
+    def _forget_if_unused(self, host: _Host[C]) -> None:
+        if not (host.open or host.queue) and self._hosts.get(host.key) is host:
+            del self._hosts[host.key]
+
+
+def keepalive_options(limits: Pool) -> list[tuple[int, int, int]]:
+    """Socket options for TCP keep-alive, under the names that this system has for them."""
+    seconds = max(round(min(limits.tcp_keepalive, 32767)), 1)
+    names = ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+        (socket.IPPROTO_TCP, getattr(socket, name), seconds)
+        for name in names
+        if hasattr(socket, name)
+    ]
