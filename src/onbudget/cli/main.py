@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from onbudget.cli import serve
 from onbudget.core.errors import ConfigError
 
 app = typer.Typer(
@@ -17,6 +18,9 @@ app = typer.Typer(
 @app.callback()
 def _commands() -> None:
     """Exit status: 0 it holds, 1 it does not, 2 bad input."""
+
+
+app.command(epilog=serve.EXAMPLE)(serve.serve)
 
 
 def main() -> None:

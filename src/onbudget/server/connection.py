@@ -1,0 +1,134 @@
+"""uvicorn's HTTP protocol, with the limits that it lacks on a client that stalls or drips."""
+
+import asyncio
+import contextvars
+import math
+from typing import Any, ClassVar
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from onbudget.core.settings import ServerSettings
+
+MIN_BODY_RATE = 1024
+"""Bytes a second that a body must average, once it has had `read_timeout`."""
+
+_TIMED_OUT = (
+    b'{"type": "about:blank", "title": "Request Timeout", "status": 408, '
+    b'"detail": "The request arrived too slowly.", "reason": "read_timeout"}'
+)
+
+
+class Connection(HttpToolsProtocol):
+    """One timer serves all four limits. Events only note the time; when the timer fires it
+    works out what is due, and either acts or sleeps on. So a request sets no timer."""
+
+    settings: ClassVar[ServerSettings]
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        limits = self.settings
+        self._tick = min(limits.read_header_timeout, limits.read_timeout, limits.write_timeout / 4)
+        self._tick = min(self._tick, limits.idle_timeout, 60) / 2
+        now = self.loop.time()
+        self._headers_since: float | None = now
+        self._body_since: float | None = None
+        self._body_bytes = 0
+        self._heard = self._idle_since = self._looked = self._drained = now
+        self._unsent = 0
+        self._timer = self._sleep(self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self) -> None:
+        self._timer.cancel()
+        super().handle_websocket_upgrade()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        if self._headers_since is None:
+            self._headers_since = self.loop.time()
+
+    def on_headers_complete(self) -> None:
+        self._headers_since = None
+        self._body_since = self._heard = self.loop.time()
+        self._body_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._heard = self.loop.time()
+        self._body_bytes += len(body)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._body_since = None
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._idle_since = self.loop.time()
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+        else:  # uvicorn's own steps, less its timer for each response.
+            self.server_state.total_requests += 1
+            self.flow.resume_reading()
+
+    def resume_writing(self) -> None:
+        self._drained = self.loop.time()
+        super().resume_writing()
+
+    def _sleep(self, seconds: float) -> asyncio.TimerHandle:
+        return self.loop.call_later(seconds, self._look, context=contextvars.Context())
+
+    def _look(self) -> None:
+        now = self.loop.time()
+        write_due, read_due = self._write_due(now), self._read_due(now)
+        self._looked = now
+        if write_due <= now:
+            self.transport.abort()
+            return
+        if read_due <= now:
+            self._hang_up()
+            read_due = math.inf
+        self._timer = self._sleep(max(min(self._tick, write_due - now, read_due - now), 0.001))
+
+    def _write_due(self, now: float) -> float:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent != self._unsent:
+            self._unsent, self._drained = unsent, now
+        return self._drained + self.settings.write_timeout if unsent else math.inf
+
+    def _read_due(self, now: float) -> float:
+        limits, cycle = self.settings, self.cycle
+        if self.transport.is_closing():
+            return math.inf
+        if self.flow.read_paused or (cycle and cycle.waiting_for_100_continue):
+            # The client is waiting for us, so this stretch is not held against it.
+            self._heard = now
+            if self._body_since is not None:
+                self._body_since = min(self._body_since + now - self._looked, now)
+            if self._headers_since is not None:
+                self._headers_since = now
+            return math.inf
+        if self._body_since is not None:
+            earned = self._body_since + self._body_bytes / MIN_BODY_RATE
+            return min(self._heard, earned) + limits.read_timeout
+        if cycle and not cycle.response_complete:
+            return math.inf
+        if self._headers_since is not None:
+            return self._headers_since + limits.read_header_timeout
+        return self._idle_since + limits.idle_timeout
+
+    def _hang_up(self) -> None:
+        cycle: Any = self.cycle
+        if self._body_since is not None:
+            owed_an_answer = not cycle.response_started
+            cycle.disconnected = not cycle.response_complete
+        else:  # A connection on which nothing was said is closed in silence.
+            owed_an_answer = self._headers_since is not None and self.scope is not None
+        if owed_an_answer:
+            self.transport.write(
+                b"HTTP/1.1 408 Request Timeout\r\ncontent-type: application/problem+json\r\n"
+                b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_TIMED_OUT), _TIMED_OUT)
+            )
+        self.transport.close()

@@ -1,0 +1,127 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.peer import Peer
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("suite", derandomize=True, deadline=None, database=None)
+settings.load_profile("suite")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every server, so there a skip means that something went untested."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch, tmp_path):
+    """No test sees the machine's proxies or settings, or leaves state in the user's home."""
+    for name in list(os.environ):
+        if re.fullmatch(r"ONBUDGET_.*|KUBERNETES_.*|.*_PROXY", name.upper()):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+def eventually(condition, seconds=20):
+    """Wait for something that another process or thread brings about, and return it."""
+    end = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.01)
+    return outcome
+
+
+class Served:
+    """A real server process, in a process group of its own."""
+
+    def __init__(self, command, folder, env):
+        self._log = folder / f"server-{time.monotonic_ns()}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": str(ROOT)} | env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ready(self, workers=1):
+        def serving():
+            assert self.process.poll() is None, self.log
+            return len(found := re.findall(r"Serving .* on (\S+)", self.log)) >= workers and found
+
+        self.url = eventually(serving, 60)[0]
+        self.port = int(self.url.rpartition(":")[2])
+        return self
+
+    def signal(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+
+    def wait(self):
+        return self.process.wait(30)
+
+    def kill(self):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """`spawn(command)` starts a process in `tmp_path`, and ends it after the test."""
+    started = []
+
+    def start(command, env=None):
+        started.append(Served(command, tmp_path, env or {}))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def serve(spawn, tmp_path):
+    """`serve("module:app", toml=...)` runs `onbudget serve` on a free port, and waits for it."""
+
+    def start(app, *arguments, toml=None, workers=1, port=0, env=None, wait=True):
+        if toml is not None:
+            (tmp_path / "onbudget.toml").write_text(toml)
+        command = [sys.executable, "-m", "onbudget", "serve", app, *arguments]
+        server = spawn([*command, "--port", str(port), "--workers", str(workers)], env)
+        return server.ready(workers) if wait else server
+
+    return start
+
+
+@pytest.fixture
+def peer():
+    """`peer(*steps)` starts a scripted HTTP server on a real socket."""
+    peers = []
+
+    def start(*steps, **options):
+        peers.append(Peer(steps, **options))
+        return peers[-1]
+
+    yield start
+    for server in peers:
+        server.close()

@@ -1,0 +1,124 @@
+"""An HTTP server that does as its script says, step by step, and notes what it receives."""
+
+import select
+import socket
+import struct
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+
+def reply(status=200, body=b"ok", after=0, **headers):
+    def step(handler):
+        if after and handler.hung_up_within(after):
+            return
+        handler.send_response(status)
+        handler.send_header("Content-Length", str(len(body)))
+        for name, value in headers.items():
+            handler.send_header(name.replace("_", "-"), value)
+        handler.end_headers()
+        handler.wfile.write(body)
+
+    return step
+
+
+def hang(handler):
+    handler.hung_up_within(30)
+
+
+def reset(handler):
+    handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    handler.close_connection = True
+
+
+def half_a_body(then):
+    def step(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\nhalf ")
+        then(handler)
+
+    return step
+
+
+def drip(start, count=600, every=0.05):
+    """Send `start`, and then one byte at a time."""
+
+    def step(handler):
+        handler.wfile.write(start)
+        for _ in range(count):
+            if handler.hung_up_within(every):
+                return
+            handler.wfile.write(b"x")
+
+    return step
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(OSError):
+            super().handle()
+
+    def _serve(self):
+        self.seen = SimpleNamespace(
+            method=self.command,
+            path=self.path,
+            headers=self.headers,
+            body=self._body(),
+            port=self.client_address[1],
+            hung_up=False,
+        )
+        peer = self.server
+        with peer.lock:
+            step = peer.steps[min(len(peer.seen), len(peer.steps) - 1)]
+            peer.seen.append(self.seen)
+        step(self)
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = _serve
+
+    def _body(self):
+        if "Transfer-Encoding" not in self.headers:
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
+
+    def hung_up_within(self, seconds):
+        self.seen.hung_up = bool(select.select([self.connection], [], [], seconds)[0])
+        self.close_connection = self.close_connection or self.seen.hung_up
+        return self.seen.hung_up
+
+    def log_message(self, *_):
+        pass
+
+
+class Peer(ThreadingHTTPServer):
+    """The last step is repeated for every further request."""
+
+    request_queue_size = 512
+
+    def __init__(self, steps, tls=None, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.steps, self.seen, self.lock = steps or [reply()], [], threading.Lock()
+        self.port = self.server_address[1]
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def shutdown_request(self, request):
+        request.close()  # With no orderly shutdown first, so that `reset` is a real reset.
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
