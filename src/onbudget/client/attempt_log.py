@@ -136,10 +136,10 @@ def _record(attempt: Attempt, began: float, now: float) -> AttemptRecord:
     ending: Ending
     if attempt.phase == "pool" and attempt.status is None and (failure or attempt.ended > now):
         ending = "unsent"
-    elif attempt.cut or (failure.timed_out if failure else attempt.ended == math.inf):
-        ending = "unfinished"
+    elif failure:
+        ending = "cut" if failure.timed_out else "failed"
     else:
-        ending = "failed" if failure else "answered"
+        ending = "left" if attempt.ended == math.inf else "answered"
     return {
         "start_ms": round((attempt.started - began) * 1000, 3),
         "duration_ms": round((min(attempt.ended, now) - attempt.started) * 1000, 3),

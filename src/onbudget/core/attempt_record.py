@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias, TypedDict
 MARKER = "onbudget_attempts"
 VERSION = 1
 
-Ending: TypeAlias = Literal["answered", "failed", "unfinished", "unsent"]
-"""An unfinished attempt was cut or left running, so its duration is a lower bound. An unsent one
+Ending: TypeAlias = Literal["answered", "failed", "cut", "left", "unsent"]
+"""An attempt that was cut, or left running, gives only a lower bound on its duration. An unsent one
 never got a connection from our own pool, and says nothing about the dependency."""
 
 

@@ -1,0 +1,56 @@
+"""Know a file's format by its content."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from onbudget.core.errors import ConfigError
+from onbudget.planner.readers import (
+    alb,
+    attempts,
+    columns,
+    envoy,
+    haproxy,
+    har,
+    hey,
+    jaeger,
+    jmeter,
+    k6,
+    nginx,
+    otlp,
+    prometheus,
+    vegeta,
+)
+from onbudget.planner.readers.json_stream import paths, values_at
+from onbudget.planner.readers.row import Row
+from onbudget.planner.readers.source import Source
+
+
+class Reader(Protocol):
+    NAME: str
+
+    def recognises(self, source: Source) -> bool: ...
+    def rows(self, source: Source) -> Iterator[Row]: ...
+
+
+# The most particular first: almost any text passes for a table.
+READERS: tuple[Reader, ...] = (
+    har, otlp, jaeger, attempts, k6, jmeter, hey, vegeta, envoy, alb, haproxy, nginx, prometheus,
+)  # fmt: skip
+
+
+def reader_for(source: Source) -> Reader:
+    for reader in READERS:
+        if reader.recognises(source):
+            return reader
+    if source.head[:1000].count("\0") > 10 or source.head[:1000].count("\ufffd") > 100:
+        raise ConfigError("it is not UTF-8 text, plain or in gzip. Save or unpack it as that.")
+    if paths(source) and not columns.recognises(source):
+        next(values_at(source, "item"), None)  # Raises what is wrong with the JSON.
+    if not columns.recognises(source):
+        next(source.lines(), None)  # Raises if the line is past the limit.
+        names = ", ".join(reader.NAME for reader in READERS)
+        raise ConfigError(
+            f"it has no durations in a form that we know: {names}, "
+            "or CSV or JSON Lines with a column such as latency_ms."
+        )
+    return columns
