@@ -1,0 +1,93 @@
+"""Open-loop load: calls start when they are due, however the earlier ones are faring.
+
+A generator that waits for answers slows down with the system that it measures, and so never sees
+the queue that real callers would.
+"""
+
+import asyncio
+import math
+import random
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from onbudget.core.alarms import clock
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome(Generic[T]):
+    """One call.
+
+    Args:
+        due: When it was due, in seconds from the start of the load.
+        late: How long after that it started. Much of this means a starved generator.
+        seconds: From when it was due until it ended.
+        result: What it returned or raised.
+    """
+
+    due: float
+    late: float
+    seconds: float
+    result: T | Exception
+
+
+def steady(rate: float, duration: float) -> Iterator[float]:
+    """Evenly spaced arrivals."""
+    return (number / rate for number in range(round(rate * duration)))
+
+
+def poisson(rate: float, duration: float, rng: random.Random) -> Iterator[float]:
+    """Arrivals of callers who know nothing of each other."""
+    due = 0.0
+    while (due := due + rng.expovariate(rate)) < duration:
+        yield due
+
+
+async def open_loop(
+    call: Callable[[int], Awaitable[T]],
+    arrivals: Iterable[float],
+    on_end: Callable[[Outcome[T]], object] | None = None,
+) -> list[Outcome[T]]:
+    """Start `call(0)`, `call(1)` and so on at `arrivals`. The outcomes come in that order."""
+    now = clock()
+    start = now()
+    outcomes: dict[int, Outcome[T]] = {}
+
+    async def timed(number: int, due: float) -> None:
+        late = now() - start - due
+        try:
+            result: T | Exception = await call(number)
+        except Exception as error:
+            # Its frames would keep a whole request alive for the rest of the run.
+            error.__cause__ = error.__context__ = None
+            result = error.with_traceback(None)
+        outcomes[number] = Outcome(due, late, now() - start - due, result)
+        if on_end is not None:
+            on_end(outcomes[number])
+
+    async with asyncio.TaskGroup() as calls:
+        for number, due in enumerate(arrivals):
+            if (wait := start + due - now()) > 0:
+                await asyncio.sleep(wait)
+            calls.create_task(timed(number, due))
+    return [outcomes[number] for number in range(len(outcomes))]
+
+
+def percentile(values: Iterable[float], rank: float) -> float:
+    """Nearest-rank, as the planner counts."""
+    ordered = sorted(values)
+    return ordered[max(math.ceil(len(ordered) * rank / 100 - 1e-9), 1) - 1]
+
+
+def allow_many_sockets() -> None:
+    """Raise the limit on open files, for this process and its children. macOS starts at 256."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
