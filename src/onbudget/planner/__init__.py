@@ -1,1 +1,44 @@
 """Compute a ladder of timeouts from latencies and an SLO."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from onbudget.core.durations import Duration
+from onbudget.planner.scenario import Scenario, build_scenario, load_scenario
+from onbudget.planner.slo import Slo, parse_slo
+
+if TYPE_CHECKING:
+    from onbudget.planner.planning import Plan
+
+__all__ = ["Scenario", "Slo", "build_scenario", "load_scenario", "plan"]
+
+
+def plan(
+    scenario: Scenario | str | os.PathLike[str],
+    *,
+    slo: Slo | str | None = None,
+    timeouts: Iterable[Duration] | None = None,
+    hedge: bool = False,
+) -> Plan:
+    """Find the cheapest ladder that meets the SLO, or judge the one given.
+
+    Args:
+        scenario: A scenario, or the path of its file.
+        slo: Such as "success=99%,p95=300ms", in place of the scenario's own.
+        timeouts: A ladder to judge.
+        hedge: Start each attempt beside the one before, instead of cutting that.
+    """
+    # Imported here, so that injecting a scenario's faults does not load NumPy.
+    from onbudget.planner.model import model_of
+    from onbudget.planner.planning import find_plan, judge_ladder
+
+    if not isinstance(scenario, Scenario):
+        scenario = load_scenario(scenario)
+    if not isinstance(slo, Slo):
+        slo = scenario.slo if slo is None else parse_slo(slo, "slo")
+    if timeouts is None:
+        return find_plan(model_of(scenario), slo, hedge)
+    return judge_ladder(model_of(scenario), slo, timeouts, hedge)

@@ -52,6 +52,14 @@ def parse_slo(text: str, place: str = "--slo") -> Slo:
     return build_slo(table, place)
 
 
+def parse_timeouts(text: str, place: str = "--timeouts") -> tuple[float, ...]:
+    """Read such as "50ms,1100ms"."""
+    rungs = tuple(read_time(rung, place, zero=False) for rung in text.split(",") if rung.strip())
+    if not rungs:
+        raise ConfigError(f"{place} is empty. Write such as: 50ms,1100ms")
+    return rungs
+
+
 def build_slo(table: object, place: str) -> Slo:
     """Read the `[slo]` table."""
     if not isinstance(table, Mapping):
@@ -104,9 +112,8 @@ def read_share(value: object, name: str) -> float:
         if 0 <= value <= 1:
             return float(value)
         if 1 < value <= 100:
-            raise ConfigError(
-                f'{name} = {value:g} is over 1. For {value:g}%, write {value / 100:g} or "{value:g}%".'
-            )
+            remedy = f'For {value:g}%, write {value / 100:g} or "{value:g}%".'
+            raise ConfigError(f"{name} = {value:g} is over 1. {remedy}")
     raise ConfigError(f'{name} = {value!r:.60} must lie from 0 to 1, such as 0.1 or "10%".')
 
 
