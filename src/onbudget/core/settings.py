@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, field
+from ipaddress import ip_network
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta
@@ -53,11 +54,25 @@ class RequestSettings(Limits):
     budget: Seconds = 10.0
     overrun: Seconds = 10.0
     trusted_proxies: tuple[str, ...] = ()
+    caller_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     store: str | None = field(default=None, repr=False)  # A URL may hold a password.
-    name: str | None = None
+    store_dir: str | None = None
+    name: Annotated[str, Meta(min_length=1, max_length=80)] | None = None
     idempotency: bool = True
+    max_keyed_request: Count = 8 * 2**20
+    max_keyed_response: Annotated[int, Meta(ge=0, le=2**28)] = 2**20
     shedding: bool = True
     probes: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for proxy in set(self.trusted_proxies) - {"*"}:
+            try:
+                ip_network(proxy, strict=False)
+            except ValueError:
+                raise ConfigError(
+                    f'trusted_proxies has {proxy!r}. Write addresses or networks, as "10.0.0.0/8".'
+                ) from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,16 @@ from onbudget.core.durations import Duration
 from onbudget.core.errors import ConfigError
 from onbudget.core.schema import build, keys_of
 from onbudget.core.settings import RequestSettings, RouteSettings
-from onbudget.server.asgi import VISIT, App, Receive, Scope, Send, Visit
+from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit
 from onbudget.server.budget import BudgetLayer
+from onbudget.server.callers import Callers
 from onbudget.server.failures import FailureLayer
+from onbudget.server.idempotency import IdempotencyLayer
+from onbudget.server.naming import locate
 from onbudget.server.probes import PROBES, answer_probe
+from onbudget.server.ratelimit import RateLimitLayer, limits_rate
 from onbudget.server.routes import Routes
+from onbudget.stores.store import Store
 
 GUARDED = "onbudget.guarded"
 """Left in the lifespan's state, so that `onbudget serve` knows that the app has a middleware."""
@@ -36,9 +41,13 @@ class Options(TypedDict, total=False):
     caller_burst: int | None
     max_concurrency: int | None
     trusted_proxies: Sequence[str]
+    caller_header: str | None
     store: str | None
+    store_dir: str | None
     name: str | None
     idempotency: bool
+    max_keyed_request: int
+    max_keyed_response: int
     shedding: bool
     probes: bool
 
@@ -65,6 +74,8 @@ class Middleware:
     ) -> None:
         self.app = app
         self._fault: ConfigError | None = None
+        self._store: Store | None = None
+        self._located = False
         try:
             self.settings = _settings(config, options)
             listed = dict(config.routes if config else {})
@@ -84,10 +95,24 @@ class Middleware:
     ) -> App:
         """Innermost first. A request meets them in the opposite order."""
         chain: App = FailureLayer(self.app)
+        callers = Callers(self.settings, caller)
+        if self.settings.idempotency:
+            self._store = Store(self.settings)
+            chain = IdempotencyLayer(chain, self.settings, callers, self._store)
+        elif any(route.require_key or route.transaction for route in routes.values()):
+            raise ConfigError("require_key and transaction need idempotency, which is off.")
         chain = BudgetLayer(chain, self.settings)
+        if limits_rate(self.settings, routes):
+            self._store = self._store or Store(self.settings)
+            chain = RateLimitLayer(chain, self.settings, routes, callers, self._store)
         return chain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._located:
+            # Not before now is the app in the variable that it is named after.
+            if self._store is not None:
+                locate(self._store, self.settings, self, self.app, scope.get("app"))
+            self._located = True
         if scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
         elif self._fault is not None:
@@ -102,10 +127,21 @@ class Middleware:
         else:
             await self.app(scope, receive, send)
 
+    async def aclose(self) -> None:
+        """Store the last outcomes and let go of the store. The lifespan's shutdown does this."""
+        if self._store is not None:
+            await self._store.close()
+
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.get("state", {})[GUARDED] = self
+
+        async def close_and_send(message: Message) -> None:
+            if message["type"].startswith("lifespan.shutdown."):
+                await self.aclose()
+            await send(message)
+
         if self._fault is None:
-            await self.app(scope, receive, send)
+            await self.app(scope, receive, close_and_send)
         else:
             await receive()
             await send({"type": "lifespan.startup.failed", "message": str(self._fault)})

@@ -1,0 +1,134 @@
+"""Run a write whose key we hold, and store what came of it."""
+
+import asyncio
+from contextlib import suppress
+from urllib.parse import unquote, urljoin, urlsplit
+
+from onbudget.core.settings import RequestSettings
+from onbudget.server.asgi import DO_NOT_RETRY, VISIT, App, Message, Receive, Scope, Send, Visit
+from onbudget.stores.keeper import Keeper
+from onbudget.stores.protocol import Claim, Response
+
+RECORDING = "onbudget.recording"
+_NOTHING_DONE = frozenset({401, 403, 405, 407, 429, 503})
+_UNRECORDABLE = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
+_STORE_WAIT = 0.25
+"""A response waits this long to be stored first. After that the storing goes on behind it."""
+FAILED = Response(500, [], None)
+"""The handler raised. Whatever answer that led to was made outside this layer."""
+
+
+def redirect_target(response: Response, path: str) -> str | None:
+    """The path to which a response from `path` tells its caller to send the same request."""
+    location = dict(response.headers).get(b"location")
+    if response.status in (307, 308) and location is not None:
+        with suppress(ValueError):
+            return unquote(urlsplit(urljoin(path, location.decode("latin-1"))).path)
+    return None
+
+
+class Recording:
+    def __init__(
+        self, keeper: Keeper, claim: Claim, settings: RequestSettings, scope: Scope
+    ) -> None:
+        self.keeper, self.claim = keeper, claim
+        self._settings, self._scope = settings, scope
+        self._visit: Visit = scope[VISIT]
+        self._head: Response | None = None
+        self._length: int | None = None
+        self._body = bytearray()
+        self.over = asyncio.Event()
+        """The claim has been ended, or has passed to a middleware further in."""
+
+    async def run(self, app: App, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        scope = self._scope
+        scope[RECORDING] = self
+        if offered := scope.get("extensions"):
+            scope["extensions"] = {k: v for k, v in offered.items() if k not in _UNRECORDABLE}
+        outcome = None  # Cancelled in mid-write, unless we learn otherwise.
+        try:
+            await app(scope, self.receive, self.send)
+            outcome = FAILED
+        except Exception:
+            outcome = FAILED
+            raise
+        finally:
+            scope.pop(RECORDING, None)
+            if not self.over.is_set():
+                await self._end(self._head or outcome)
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect" and not self.over.is_set():
+            # A stream would stop at this news, and its repeat would want the rest.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(self._settings.overrun, 1e9)):
+                    await self.over.wait()
+        return message
+
+    async def send(self, message: Message) -> None:
+        if not self.over.is_set():
+            if message["type"] == "http.response.start":
+                message = await self._start(message)
+            elif message["type"] == "http.response.body":
+                await self._add(message.get("body", b""), message.get("more_body", False))
+        try:
+            await self._send(message)
+        except OSError:  # How some servers say that the caller has gone.
+            if self.over.is_set():
+                raise
+
+    async def _start(self, message: Message) -> Message:
+        # Copied, since outer middleware changes a message in place.
+        headers = [(bytes(name).lower(), bytes(v)) for name, v in message.get("headers", ())]
+        self._head = head = Response(message["status"], headers, None)
+        if self._frees(head):
+            await self._end(head)
+            return {**message, "headers": headers}
+        if head.status >= 400:
+            headers[:] = [
+                *(field for field in headers if field[0] != DO_NOT_RETRY[0]),
+                DO_NOT_RETRY,
+            ]
+        length = b"0" if head.status == 204 else dict(headers).get(b"content-length", b"")
+        self._length = int(length) if length.isdigit() else None
+        await self._add(b"", more=True)
+        return {**message, "headers": list(headers)}
+
+    async def _add(self, chunk: bytes, more: bool) -> None:
+        """The record is made before the caller has the whole answer, and so can act on it."""
+        if self._head is None:
+            return
+        if len(self._body) + len(chunk) > self._settings.max_keyed_response:
+            await self._end(self._head)
+            return
+        self._body += chunk
+        if not more or len(self._body) == self._length:
+            await self._end(Response(self._head.status, self._head.headers, bytes(self._body)))
+
+    def _frees(self, response: Response | None) -> bool:
+        """Whether the write is known not to have happened."""
+        if self._visit.route.settings.transaction and (response is None or response.status >= 400):
+            return True
+        if response is None or self._visit.failed_with is not None:
+            return False
+        # A redirect to the same path is a router's, for a slash or for https. Any other may be
+        # the handler's, after its work.
+        path = self._scope["path"]
+        target = redirect_target(response, path)
+        to_itself = target is not None and target.rstrip("/") == path.rstrip("/")
+        return to_itself or response.status in _NOTHING_DONE
+
+    async def _end(self, response: Response | None) -> None:
+        self.over.set()
+        self._body.clear()
+        if self._frees(response):
+            stored = self.keeper.release(self.claim)
+        else:
+            stored = self.keeper.finish(self.claim, response)
+        assert self._visit.budget is not None
+        left = self._visit.budget.deadline.left()  # A slow store must not make a 504 of an answer.
+        await asyncio.wait(
+            [stored], timeout=min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
+        )

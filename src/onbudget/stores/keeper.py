@@ -1,0 +1,134 @@
+"""Use a store's keys from the event loop, which must never wait on a disk or a socket.
+
+What the store fails to take, such as the response of a write that has run, stays in a backlog and
+is tried again. No new claim is made before the backlog is through, which also bounds it.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from onbudget.stores.protocol import Claim, Keys, Outage, Record, Response, StoreError
+
+BEAT = 1.0
+
+
+class Keeper:
+    def __init__(self, keys: Keys, beat: float = BEAT) -> None:
+        self._keys, self._beat = keys, beat
+        self._pool = ThreadPoolExecutor(keys.threads, "onbudget-keys")
+        self._outage = Outage("Writes with an Idempotency-Key get 503")
+        self._held: dict[str, Claim] = {}
+        self._backlog: deque[tuple[Claim, Callable[[Claim], None]]] = deque()
+        self._catching_up = threading.Lock()
+        self._tending = threading.Lock()
+
+    async def claim(self, claim: Claim, patience: float) -> Record | None:
+        """As `Keys.claim`, or `TimeoutError`. After any error the claim is void."""
+        # Whoever comes second, the grant or our giving up, has to release the key.
+        first = threading.Lock()
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(patience):
+                return await loop.run_in_executor(self._pool, self._claim, claim, first)
+        except (TimeoutError, asyncio.CancelledError):
+            if not first.acquire(blocking=False):
+                self.release(claim)
+            raise
+
+    def finish(self, claim: Claim, response: Response | None) -> asyncio.Future[None]:
+        """This and `release` take effect whether or not their future is waited for."""
+        return self._submit(claim, partial(self._keys.finish, response=response))
+
+    def release(self, claim: Claim) -> asyncio.Future[None]:
+        return self._submit(claim, self._keys.release)
+
+    def report_slow(self, seconds: float) -> None:
+        self._outage.begin(f"the store gave no answer in {seconds * 1000:.0f} ms")
+
+    def close(self) -> None:
+        """Blocks, while the last outcomes are stored."""
+        self._pool.shutdown()
+        with suppress(StoreError):
+            self._catch_up()
+        with self._catching_up:
+            self._backlog.clear()
+            self._held.clear()
+            self._keys.close()
+
+    def _submit(self, claim: Claim, ending: Callable[[Claim], None]) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        try:
+            return loop.run_in_executor(self._pool, self._end, claim, ending)
+        except RuntimeError:  # The handler has outlived the server. Its outcome stays unknown.
+            return asyncio.ensure_future(asyncio.sleep(0))
+
+    def _claim(self, claim: Claim, first: threading.Lock) -> Record | None:
+        self._catch_up()
+        try:
+            record = self._keys.claim(claim)
+        except StoreError as error:
+            self._outage.begin(error)
+            self._put_off(claim, self._keys.release)  # It may have been granted all the same.
+            raise
+        if record is None:
+            self._held[claim.token] = claim
+            if first.acquire(blocking=False):
+                self._outage.end()
+                self._keep_tending()
+            else:
+                self._end(claim, self._keys.release)
+        return record
+
+    def _end(self, claim: Claim, ending: Callable[[Claim], None]) -> None:
+        if self._backlog:
+            self._put_off(claim, ending)
+            return
+        try:
+            ending(claim)
+            self._held.pop(claim.token, None)
+        except StoreError as error:
+            self._outage.begin(error)
+            self._put_off(claim, ending)
+
+    def _put_off(self, claim: Claim, ending: Callable[[Claim], None]) -> None:
+        self._backlog.append((claim, ending))
+        self._keep_tending()
+
+    def _catch_up(self) -> None:
+        if not self._backlog:
+            return
+        if not self._catching_up.acquire(timeout=self._beat):
+            raise StoreError("The store is still out of reach.")
+        try:
+            while self._backlog:
+                claim, ending = self._backlog[0]
+                ending(claim)
+                self._backlog.popleft()
+                self._held.pop(claim.token, None)
+        finally:
+            self._catching_up.release()
+
+    def _keep_tending(self) -> None:
+        if (self._held or self._backlog) and self._tending.acquire(blocking=False):
+            threading.Thread(target=self._tend, name="onbudget-claims", daemon=True).start()
+
+    def _tend(self) -> None:
+        """In a thread, so that a handler which blocks the event loop keeps its claim."""
+        try:
+            while self._held or self._backlog:
+                older = self._held.copy()
+                time.sleep(self._beat)
+                with suppress(StoreError):
+                    for token in older.keys() & self._held.copy().keys():
+                        self._keys.renew(older[token])
+                with suppress(StoreError):
+                    self._catch_up()
+        finally:
+            self._tending.release()
+        self._keep_tending()
