@@ -1,0 +1,58 @@
+"""`onbudget drill`: run a ladder on real sockets."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+EXAMPLE = "Example: onbudget drill examples/scenarios/search.toml --rate 200 --duration 30s"
+
+
+def drill(
+    file: Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario, in TOML.")],
+    slo: Annotated[
+        str | None, typer.Option(help="Such as success=99%,p95=300ms. Replaces the file's own.")
+    ] = None,
+    timeouts: Annotated[
+        str | None,
+        typer.Option(help="Run this ladder, such as 50ms,1100ms.", show_default="plan's"),
+    ] = None,
+    hedge: Annotated[
+        bool, typer.Option("--hedge", help="At a rung, start the next attempt beside this one.")
+    ] = False,
+    rate: Annotated[float, typer.Option(help="Calls a second.")] = 200,
+    duration: Annotated[str, typer.Option(help="How long to go on starting calls.")] = "30s",
+    seed: Annotated[int | None, typer.Option(help="Deal the same faults each time.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Run a plan through the real client against a faulty server, and hold it to the SLO."""
+    from rich.console import Console
+
+    from onbudget import planner
+    from onbudget.lab.drill import count_calls, run_drill
+    from onbudget.lab.processes import run_interruptibly
+    from onbudget.lab.report import progress_bar, sections
+    from onbudget.planner.explanation import ladder
+    from onbudget.planner.report import show
+    from onbudget.planner.slo import parse_slo, parse_timeouts, read_time
+
+    seconds = read_time(duration, "--duration", zero=False)
+    calls = count_calls(rate, seconds)
+    scenario = planner.load_scenario(file)
+    plan = planner.plan(
+        scenario,
+        slo=None if slo is None else parse_slo(slo),
+        timeouts=None if timeouts is None else parse_timeouts(timeouts),
+        hedge=hedge,
+    )
+    with progress_bar(Console(stderr=True)) as progress:
+        bar = progress.add_task(f"{calls:,} calls under {ladder(plan)}", total=calls)
+        result = run_interruptibly(
+            run_drill(scenario, plan, rate, seconds, seed, lambda _: progress.advance(bar))
+        )
+    if as_json:
+        print(json.dumps(result.as_json()))
+    else:
+        show(sections(result))
+    raise typer.Exit(0 if result.passed else 1)

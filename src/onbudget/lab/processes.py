@@ -1,0 +1,108 @@
+"""Servers in processes of their own, which never outlive the process that started them."""
+
+import asyncio
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from onbudget.lab.raw import LOOPBACK
+
+T = TypeVar("T")
+
+START_LIMIT = 60.0
+
+
+class Server:
+    """`python -m COMMAND`, which must log the address that it listens on."""
+
+    port: int
+
+    def __init__(
+        self, *command: str, env: Mapping[str, str] | None = None, cwd: str | None = None
+    ) -> None:
+        # The user's own settings and proxies have no business in the lab.
+        foreign = re.compile(r"(ONBUDGET|KUBERNETES|UVICORN)_.*|.*_PROXY|WEB_CONCURRENCY", re.I)
+        inherited = {name: text for name, text in os.environ.items() if not foreign.fullmatch(name)}
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, *command],
+            cwd=cwd,
+            env=inherited | dict(env or {}),
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl+C is for the parent, which then ends us.
+        )
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.port}"
+
+    async def ready(self) -> Self:
+        for _ in range(round(START_LIMIT / 0.02)):
+            ended = self._process.poll() is not None
+            self._log.seek(0)
+            if found := re.search(rf"on http://{LOOPBACK}:(\d+)\s", log := self._log.read()):
+                self.port = int(found[1])
+                return self
+            if ended:
+                break
+            await asyncio.sleep(0.02)
+        raise ChildProcessError(f"A server did not start. It said:\n{log}")
+
+    async def terminate(self) -> None:
+        """Send SIGTERM, and wait for the exit."""
+        self._process.terminate()
+        while self._process.poll() is None:
+            await asyncio.sleep(0.02)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._log, self._process:
+            self._process.kill()
+
+
+def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, but every signal to stop cancels the work, so that its clean-up runs.
+
+    That holds for a second Ctrl+C too. The signal then becomes the usual exit status.
+    """
+    received = []
+
+    async def main() -> T:
+        task = asyncio.ensure_future(work)
+
+        def stop(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        with suppress(NotImplementedError, AttributeError):  # Windows has only its Ctrl+C.
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        sys.exit(128 + (received or [signal.SIGINT])[0])
+
+
+def _follow_parent() -> None:
+    os.read(0, 1)  # The pipe closes when the parent ends, even by kill -9.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

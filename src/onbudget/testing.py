@@ -1,0 +1,34 @@
+"""Test your own failure paths: inject a scenario's faults, on a clock that skips every wait."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from onbudget import planner
+from onbudget.core.durations import Duration, to_seconds
+from onbudget.lab.injection import FaultyApp, FaultyTransport, Source, inject
+from onbudget.lab.virtual import virtual_time
+from onbudget.planner.scenario import Scenario, load_scenario
+
+if TYPE_CHECKING:
+    from onbudget.lab.drill import Drill
+
+__all__ = ["FaultyApp", "FaultyTransport", "drill", "inject", "virtual_time"]
+
+
+def drill(
+    scenario: Source,
+    *,
+    timeouts: Iterable[Duration] | None = None,
+    hedge: bool = False,
+    rate: float = 200,
+    duration: Duration = 30,
+    seed: int | None = None,
+) -> "Drill":
+    """`onbudget drill`: run the plan, or the ladder given, on real sockets and in real time."""
+    from onbudget.lab.drill import run_drill
+
+    if not isinstance(scenario, Scenario):
+        scenario = load_scenario(scenario)
+    plan = planner.plan(scenario, timeouts=timeouts, hedge=hedge)
+    return asyncio.run(run_drill(scenario, plan, rate, to_seconds(duration, "duration"), seed))
