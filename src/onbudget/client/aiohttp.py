@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import aiohttp
 from aiohttp.base_protocol import BaseProtocol
@@ -167,6 +168,8 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self, limits: Pool) -> None:
         options = keepalive_options(limits)
+        self._limits = limits
+        self._retires: WeakKeyDictionary[object, float] = WeakKeyDictionary()
 
         def open_socket(address: Any) -> socket.socket:
             sock = socket.socket(*address[:3])
@@ -195,4 +198,11 @@ class _Connector(aiohttp.TCPConnector):
         enter("connect")
         protocol = await super()._create_connection(req, traces, timeout)
         enter("headers")
+        self._retires[protocol] = self._loop.time() + self._limits.max_age
         return protocol
+
+    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
+        old = self._loop.time() >= self._retires.get(protocol, 0.0)
+        spare = len(self._conns.get(key, ())) >= self._limits.max_idle_per_host
+        close = should_close or old or (spare and not self._waiters.get(key))
+        super()._release(key, protocol, should_close=close)

@@ -16,8 +16,6 @@ class ConfigError(ValueError):
 class Error(Exception):
     """One of our limits ended a call. `limit` names it; `attempts` says what each attempt met."""
 
-    onbudget_status = 503
-
     def __init__(
         self,
         message: str = "",
@@ -44,9 +42,13 @@ class DeadlineExceeded(Error, TimeoutError):
 class CircuitOpen(Error):
     """The dependency has been failing every call, so this one was not sent."""
 
+    onbudget_status = 503
+
 
 class PoolFull(Error):
     """There was no room on our side for one more call. The dependency is not at fault."""
+
+    onbudget_status = 503
 
 
 def claim(error: BaseException, status: int) -> None:

@@ -50,7 +50,7 @@ class Upload:
         if blocking:
             fits = isinstance(self._stream, httpx2.SyncByteStream)
             return _Blocking(self, attempt) if fits else self._stream
-        fits = isinstance(self._stream, httpx2.AsyncByteStream)
+        fits = isinstance(self._stream, httpx2.AsyncByteStream) or self._rewind is not None
         return _Async(self, attempt) if fits else self._stream
 
 
@@ -74,6 +74,11 @@ class _Blocking(_Sending, httpx2.SyncByteStream):
 
 class _Async(_Sending, httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for chunk in self._begin():
-            yield chunk
+        stream = self._begin()
+        if isinstance(stream, httpx2.AsyncByteStream):
+            async for chunk in stream:
+                yield chunk
+        else:  # A plain file, read as httpx2 reads those of a multipart body.
+            for chunk in stream:
+                yield chunk
         self._attempt.enter("headers")

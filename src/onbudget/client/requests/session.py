@@ -1,9 +1,5 @@
-"""The adapter for requests. It needs the extra `[requests]`."""
+"""A requests session that puts the rules round each hop."""
 
-import functools
-import http.client
-import io
-import socket
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -12,7 +8,7 @@ from urllib.parse import urlsplit
 
 import requests
 import urllib3
-from requests.adapters import BaseAdapter, HTTPAdapter
+from requests.adapters import BaseAdapter
 
 from onbudget.client import blocking
 from onbudget.client.drivers import refuse_hedge, run_sync
@@ -24,19 +20,16 @@ from onbudget.client.exchange import (
     LogPath,
     caused_by,
     checked,
-    enter,
     flight,
     seekable,
 )
-from onbudget.client.pool import keepalive_options
+from onbudget.client.requests.sockets import DeadlineAdapter, connect_and_read
 from onbudget.client.work import OwnErrors, SyncWork
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.errors import Error
 from onbudget.core.policy import Policy, Pool, outlasting
 from onbudget.core.wire import KEY_HEADER
-
-__all__ = ["Session"]
 
 _BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
@@ -54,7 +47,7 @@ class Session(requests.Session):
         self._caller = Caller(policy, attempt_log)
         refuse_hedge(self._caller.policy)
         for prefix in ("https://", "http://"):
-            self.mount(prefix, _Adapter(pool or Pool()))
+            self.mount(prefix, DeadlineAdapter(pool or Pool()))
 
     def request(
         self, *args: Any, policy: Policy | None = None, **options: Any
@@ -78,7 +71,7 @@ class Session(requests.Session):
     def _set_out(self, policy: Policy | None, options: dict[str, Any]) -> Journey:
         policy = self._caller.policy if policy is None else checked(policy)
         refuse_hedge(policy)
-        if written := [limit for limit in _pair(options.get("timeout")) if limit]:
+        if written := [limit for limit in connect_and_read(options.get("timeout")) if limit]:
             policy = outlasting(policy, max(written))
         streamed = self.stream if options.get("stream") is None else options["stream"]
         # requests reads the body of a redirect even when it does not follow it.
@@ -91,16 +84,6 @@ class Session(requests.Session):
     def close(self) -> None:
         super().close()
         self._caller.close()
-
-
-def _pair(timeout: Any) -> tuple[float | None, float | None]:
-    if isinstance(timeout, urllib3.Timeout):
-        timeout = timeout.connect_timeout, timeout.read_timeout
-    connect, read = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-    return (
-        connect if isinstance(connect, int | float) else None,
-        read if isinstance(read, int | float) else None,
-    )
 
 
 class _Governed(BaseAdapter):
@@ -124,7 +107,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         self, journey: Journey, request: Any, adapter: BaseAdapter, options: dict[str, Any]
     ) -> None:
         self._request, self._adapter, self._options = request, adapter, options
-        self._timeout = _pair(options.get("timeout"))
+        self._timeout = connect_and_read(options.get("timeout"))
         self._start = request.body.tell() if seekable(request.body) else None
         kind: Body = "once" if self._start is None else "seekable"
         if isinstance(request.body, bytes | str | None):
@@ -143,7 +126,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         timeout = connect or self.call.policy.connect_timeout, read
         token = flight.set((self.call, attempt))
         try:
-            if not isinstance(self._adapter, _Adapter):  # Its sockets are out of our reach.
+            if not isinstance(self._adapter, DeadlineAdapter):  # Its sockets are out of our reach.
                 timeout = blocking.allowance(timeout[0]) or 0, blocking.allowance(read)
             self._options["timeout"] = timeout
             response = self._adapter.send(request, **self._options)
@@ -165,7 +148,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         return response.status_code, response.headers.get
 
     def failure(self, error: Exception) -> Failure | None:
-        if not isinstance(error, (*_BROKEN, TimeoutError)):
+        if not isinstance(error, (*_BROKEN, TimeoutError, urllib3.exceptions.EmptyPoolError)):
             return None
         unsent = self.call.attempts[-1].phase == "connect"
         return Failure(
@@ -178,102 +161,3 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         error = super().own_error(call)
         vars(error).update(request=self._request, response=None)
         return error
-
-
-class _Adapter(HTTPAdapter):
-    def __init__(self, limits: Pool) -> None:
-        super().__init__(pool_maxsize=max(limits.max_idle_per_host, 1))
-        self._limits = limits
-
-    def get_connection_with_tls_context(self, *args: Any, **options: Any) -> Any:
-        pool: Any = super().get_connection_with_tls_context(*args, **options)
-        if not issubclass(pool.ConnectionCls, _Connection):
-            pool.ConnectionCls = _with_deadlines(pool.ConnectionCls, self._limits)
-        return pool
-
-
-@functools.lru_cache(maxsize=32)
-def _with_deadlines(base: type, limits: Pool) -> type:
-    return type(base.__name__, (_Connection, base), {"limits": limits})
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, sock: socket.socket, file: Any) -> None:
-        self._sock, self._timeout = sock, sock.gettimeout()
-        self._file = file  # It keeps the socket open until the response is closed.
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        def read(allowed: float | None) -> int:
-            self._sock.settimeout(allowed)
-            return self._sock.recv_into(buffer)
-
-        return blocking.patiently(read, self._timeout, TimeoutError)
-
-    def fileno(self) -> int:
-        return self._sock.fileno()
-
-    def close(self) -> None:
-        super().close()
-        self._file.close()
-
-
-class _Response(http.client.HTTPResponse):
-    def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
-        super().__init__(sock, *args, **options)
-        self.fp = io.BufferedReader(_Reader(sock, self.fp))
-
-
-class _Connection(urllib3.connection.HTTPConnection):
-    """urllib3's connection, with every wait bounded by the attempt, and with an age."""
-
-    limits: Pool
-    response_class = _Response
-    _opened = _used = 0.0
-
-    def connect(self) -> None:
-        enter("connect")
-        super().connect()
-        self._opened = time.monotonic()
-        enter("send")
-
-    def _new_conn(self) -> socket.socket:
-        name, timeout, dial = self._dns_host, self.timeout, super()._new_conn
-
-        def dial_address(address: str, allowed: float | None) -> socket.socket:
-            self._dns_host, self.timeout = address, allowed
-            return dial()
-
-        try:
-            sock = blocking.connect(name, self.port, _pair(timeout)[0], dial_address)
-        finally:
-            self._dns_host, self.timeout = name, timeout
-        for option in keepalive_options(self.limits):
-            sock.setsockopt(*option)
-        if in_flight := flight.get():
-            sock.settimeout(blocking.allowance(in_flight[0].policy.tls_timeout))
-        return sock
-
-    def send(self, data: Any) -> None:
-        if self.sock is None:
-            self.connect()
-        enter("send")
-        assert self.sock is not None
-        for piece in blocking.pieces(data):
-            self.sock.settimeout(blocking.allowance(None))
-            super().send(piece)
-        enter("headers")
-
-    def getresponse(self) -> Any:
-        try:
-            return super().getresponse()
-        finally:
-            self._used = time.monotonic()
-
-    @property
-    def is_connected(self) -> bool:
-        now, limits = time.monotonic(), self.limits
-        fresh = now < self._used + limits.idle_timeout and now < self._opened + limits.max_age
-        return fresh and super().is_connected

@@ -1,0 +1,263 @@
+"""What every client promises, on real sockets. Peers stall for 30 s, so the margins are wide."""
+
+import asyncio
+import io
+import socket
+import threading
+
+import pytest
+
+from onbudget import CircuitOpen, DeadlineExceeded, Policy, Pool, PoolFull, deadline, retry
+from onbudget.core.errors import status_for
+from tests.conftest import eventually
+from tests.peer import drip, free_port, half_a_body, hang, reply, reset
+
+KEY, LEFT = "Idempotency-Key", "Request-Timeout-Ms"
+
+
+@pytest.mark.parametrize(
+    "fault", [reply(503), reply(429), reset, hang, half_a_body(reset), half_a_body(hang)]
+)
+async def test_a_read_is_retried(connect, peer, fault):
+    server = peer(fault, reply(body=b"whole"))
+    answer = await connect(timeouts=[0.4, 20])("GET", server.url)
+    assert (answer.status, answer.body, len(server.seen)) == (200, b"whole", 2)
+
+
+async def test_when_retries_end_on_a_5xx_the_user_gets_it(connect, peer):
+    server = peer(reply(500), reply(502), reply(503, b"the last"))
+    answer = await connect()("GET", server.url)
+    assert (answer.status, answer.body) == (503, b"the last")
+
+
+@pytest.mark.parametrize(
+    "final",
+    [reply(404), reply(501), reply(500, x_should_retry="false"), reply(503, retry_after="86400")],
+)
+async def test_what_a_retry_cannot_mend_is_returned_at_once(connect, peer, final):
+    server = peer(final, reply())
+    assert (await connect()("GET", server.url)).status != 200
+    assert len(server.seen) == 1
+
+
+async def test_retry_after_is_honoured_and_the_deadline_header_is_fresh(connect, peer):
+    server = peer(reply(503, retry_after="0.2"), reply())
+    with deadline(20):
+        await connect(total=30)("GET", server.url)
+    first, second = (int(seen.headers[LEFT]) for seen in server.seen)
+    assert second + 199 <= first <= 20_000
+
+
+async def test_a_broken_connection_is_the_librarys_own_error(connect, peer):
+    server, client = peer(reset), connect()
+    with pytest.raises(client.broken_error) as caught:
+        await client("GET", server.url + "/path?token=secret")
+    assert len(server.seen) == 3  # And not one more: aiohttp would resend by itself.
+    assert status_for(caught.value) == 502
+    assert "attempt 3" in caught.value.__notes__[0]
+    assert "secret" not in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("fault", [reset, reply(503)])
+async def test_a_write_that_may_have_been_sent_is_not_repeated(connect, peer, fault):
+    server, client = peer(fault, reply()), connect()
+    await asyncio.gather(client("POST", server.url, b"order"), return_exceptions=True)
+    assert [seen.headers[KEY] for seen in server.seen] == [None]
+
+
+async def test_a_write_that_cannot_be_repeated_keeps_the_rest_of_the_ladder(connect, peer):
+    server = peer(reply(after=0.15))
+    assert (await connect(timeouts=[0.02, 20])("POST", server.url, b"order")).status == 200
+    assert len(server.seen) == 1
+
+
+async def test_a_write_that_was_never_sent_is_repeated(connect):
+    client = connect()
+    with pytest.raises(client.broken_error) as caught:
+        await client("POST", f"http://127.0.0.1:{free_port()}", b"order")
+    assert "attempt 3" in caught.value.__notes__[0]
+
+
+async def test_a_key_is_the_same_on_each_attempt_and_new_for_each_call(connect, peer):
+    server, client = (
+        peer(reset, reply(409, retry_after="0"), reply()),
+        connect(idempotency_keys=True),
+    )
+    for method in ("POST", "PATCH", "GET"):
+        assert (await client(method, server.url)).status == 200
+    first, second, third, other, read = (seen.headers[KEY] for seen in server.seen)
+    assert first == second == third != other
+    assert first and other and not read
+
+
+async def test_the_users_own_key_makes_a_write_repeatable(connect, peer):
+    server = peer(reset, reply())
+    await connect()("POST", server.url, b"order", headers={KEY: "mine"})
+    assert [(seen.headers[KEY], seen.body) for seen in server.seen] == [("mine", b"order")] * 2
+
+
+async def test_a_seekable_file_is_sent_again_from_where_it_stood(connect, peer):
+    server, file = peer(reply(503), reply()), io.BytesIO(b"skip:" + b"x" * 100_000)
+    file.seek(5)
+    await connect()("PUT", server.url, file)
+    assert [seen.body for seen in server.seen] == [b"x" * 100_000] * 2
+
+
+async def test_a_body_that_cannot_be_replayed_is_sent_once(connect, peer):
+    async def chunks():
+        yield b"once"
+
+    server = peer(reply(503), reply())
+    answer = await connect()("PUT", server.url, chunks() if connect.is_async else iter([b"once"]))
+    assert (answer.status, [seen.body for seen in server.seen]) == (503, [b"once"])
+
+
+@pytest.mark.parametrize(
+    "stall",
+    [
+        hang,
+        drip(b"HTTP/1.1 200 OK\r\nX: "),
+        drip(b"HTTP/1.1 200 OK\r\nContent-Length: 600\r\n\r\n"),
+    ],
+)
+async def test_the_total_interrupts_and_hangs_up(connect, peer, stall):
+    server, client = peer(stall), connect(total=0.4)
+    with pytest.raises(DeadlineExceeded, match="total of 400 ms") as caught:
+        await client("GET", server.url + "/?token=secret")
+    assert isinstance(caught.value, client.timeout_error)
+    assert "secret" not in str(caught.value)
+    await asyncio.to_thread(eventually, lambda: all(seen.hung_up for seen in server.seen))
+
+
+async def test_the_total_interrupts_an_upload_that_nobody_reads(connect):
+    with socket.create_server(("127.0.0.1", 0)) as deaf, pytest.raises(DeadlineExceeded):
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        await connect(total=0.3)("PUT", url, io.BytesIO(b"x" * 2**25))
+
+
+async def test_the_total_interrupts_a_name_look_up(connect, monkeypatch):
+    released = threading.Event()
+
+    def stuck(*args, **options):
+        released.wait(30)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", stuck)
+    try:
+        with pytest.raises(DeadlineExceeded, match="no connection"):
+            await connect(total=0.2)("GET", "http://localhost:1")
+    finally:
+        released.set()
+
+
+async def test_a_stalled_handshake_has_its_own_limit_and_was_never_sent(connect):
+    client = connect(tls_timeout=0.05, connect_timeout=0.1, total=20)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        pytest.raises(client.broken_error) as caught,
+    ):
+        await client("POST", f"https://127.0.0.1:{mute.getsockname()[1]}")
+    assert "attempt 3" in caught.value.__notes__[0]
+
+
+async def test_the_header_timeout_cuts_an_attempt_but_not_a_slow_body(connect, peer):
+    slow_body = drip(b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n", count=10, every=0.06)
+    server = peer(hang, slow_body)
+    answer = await connect(header_timeout=0.4, total=20)("GET", server.url)
+    assert (answer.body, len(server.seen)) == (b"x" * 10, 2)
+
+
+async def test_a_streamed_response_is_the_users_once_its_headers_arrive(connect, peer):
+    slow_body = drip(b"HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n", count=12)
+    server = peer(reply(503), slow_body)
+    assert await connect(total=0.5).stream(server.url) == b"x" * 12
+
+
+async def test_a_bad_certificate_passes_straight_through(connect, peer, tls):
+    server, client = peer(tls=tls.server), connect()
+    with pytest.raises(client.broken_error, match="(?i)certificate") as caught:
+        await client("GET", server.url)
+    assert not getattr(caught.value, "__notes__", None)
+
+
+async def test_a_redirect_shares_the_total_and_leaves_our_headers_at_home(connect, peer):
+    away = peer(reply(after=0.3))
+    home = peer(reply(307, location="/moved", after=0.3), reply(307, location=away.url))
+    await connect(idempotency_keys=True, total=20)("POST", home.url, b"order")
+    first, second = (int(seen.headers[LEFT]) for seen in home.seen)
+    assert second <= first - 299
+    assert (away.seen[0].headers[KEY], away.seen[0].headers[LEFT]) == (None, None)
+    assert away.seen[0].body == b"order"
+
+
+async def test_a_failure_after_a_redirect_does_not_repeat_the_write_before_it(connect, peer):
+    server, client = peer(reply(303, location=f"http://127.0.0.1:{free_port()}")), connect()
+    with pytest.raises(client.broken_error):
+        await client("POST", server.url, b"order")
+    assert len(server.seen) == 1
+
+
+async def test_a_policy_for_one_request(connect, peer):
+    server = peer(reply(503))
+    await connect()("GET", server.url, policy=Policy(attempts=1))
+    assert len(server.seen) == 1
+
+
+async def test_calls_in_a_row_share_one_connection_until_it_is_old_or_idle(connect, peer):
+    for pool, shared in [
+        (None, True),
+        (Pool(max_age=0.01), False),
+        (Pool(idle_timeout=0.01), False),
+    ]:
+        server, client = peer(), connect(pool)
+        for _ in range(3):
+            await client("GET", server.url)
+            await asyncio.sleep(0.03)
+        assert (len({seen.port for seen in server.seen}) == 1) is shared
+
+
+async def test_a_connection_that_the_server_closed_while_idle_costs_no_call(connect, peer):
+    def then_close(handler):
+        reply()(handler)
+        handler.close_connection = True
+
+    server, client = peer(then_close), connect()
+    assert [(await client("GET", server.url)).status for _ in range(10)] == [200] * 10
+
+
+async def test_waiting_for_the_pool_is_its_own_error(connect, peer):
+    server, client = peer(hang, reply()), connect(Pool(max_per_host=1), total=1, attempts=1)
+    holder = asyncio.create_task(client("GET", server.url))
+    await asyncio.to_thread(eventually, lambda: server.seen)
+    with deadline(0.05), pytest.raises(PoolFull) as caught:
+        await client("GET", server.url)
+    assert status_for(caught.value) == 503
+    assert (await client("GET", server.url, policy=Policy(total=20))).status == 200
+    await asyncio.gather(holder, return_exceptions=True)
+
+
+async def test_the_breaker_is_for_one_origin_and_ignores_4xx(connect, peer):
+    down, picky, client = peer(reply(500)), peer(reply(429)), connect(attempts=1)
+    for _ in range(50):
+        await client("GET", down.url)
+        await client("GET", picky.url)
+    with pytest.raises(CircuitOpen) as caught:
+        for _ in range(3):
+            await client("GET", down.url)
+    assert isinstance(caught.value, client.broken_error)
+    assert (await client("GET", picky.url)).status == 429
+
+
+@pytest.mark.parametrize(("method", "attempts"), [("GET", 3), ("POST", 1)])
+async def test_a_retried_function_neither_multiplies_attempts_nor_redoes_a_write(
+    connect, peer, method, attempts
+):
+    server, client = peer(reply(503)), connect()
+
+    @retry(on=RuntimeError)
+    async def function():
+        raise RuntimeError((await client(method, server.url)).status)
+
+    with pytest.raises(RuntimeError):
+        await function()
+    assert len(server.seen) == attempts
