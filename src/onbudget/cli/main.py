@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from onbudget.cli import drill, plan, serve
+from onbudget.cli import demo, drill, plan, serve
 from onbudget.core.errors import ConfigError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ def _commands() -> None:
     """Exit status: 0 it holds, 1 it does not, 2 bad input."""
 
 
+app.command(epilog=demo.EXAMPLE)(demo.demo)
 app.command(epilog=plan.EXAMPLE)(plan.plan)
 app.command(epilog=drill.EXAMPLE)(drill.drill)
 app.command(epilog=serve.EXAMPLE)(serve.serve)

@@ -1,0 +1,33 @@
+"""The order service. Run it with `onbudget serve`, which also drains it on SIGTERM."""
+
+import os
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+import onbudget
+from onbudget.lab.demo import shop
+
+# Each attempt has 300 ms. The retry carries the first attempt's key, so it is safe for a POST.
+inventory = onbudget.AsyncClient(
+    base_url=os.environ["INVENTORY_URL"],
+    policy=onbudget.Policy(timeouts=[0.3, 0.3], backoff=0.1, idempotency_keys=True),
+)
+
+
+async def create_order(request: Request) -> JSONResponse:
+    # A timeout, a broken connection or an open breaker becomes 504, 502 or 503 by itself.
+    reply = await inventory.post("/reservations", json=await request.json())
+    if reply.is_error:
+        return JSONResponse({"error": "The stock could not be reserved."}, 502)
+    return JSONResponse(reply.json(), 201)
+
+
+async def quote(request: Request) -> JSONResponse:
+    return JSONResponse({"price": shop.work_out_price()})
+
+
+app = Starlette(routes=[Route("/orders", create_order, methods=["POST"]), Route("/quote", quote)])
+app.add_middleware(onbudget.Middleware, budget=0.8, rate=200, burst=400)

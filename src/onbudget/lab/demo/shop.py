@@ -1,0 +1,25 @@
+"""What stands in for the business: a database with a pool of connections, and heavy work."""
+
+import asyncio
+import time
+
+CONNECTIONS = 10
+QUERY = 0.02
+PRICING = 0.02
+
+_pool = asyncio.Semaphore(CONNECTIONS)
+reservations: list[str] = []
+"""The order behind each reservation. The demo looks here for any that was made twice."""
+
+
+async def reserve(order: str) -> int:
+    async with _pool:
+        await asyncio.sleep(QUERY)
+        reservations.append(order)
+        return len(reservations)
+
+
+def work_out_price() -> int:
+    """Holds its process as computing would, but for the same time on every machine."""
+    time.sleep(PRICING)
+    return 1999
