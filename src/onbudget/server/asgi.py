@@ -24,13 +24,15 @@ DO_NOT_RETRY: Header = (b"x-should-retry", b"false")
 class Visit:
     """One request on its way through the layers, at `scope[VISIT]`."""
 
-    __slots__ = ("budget", "failed_with", "outer", "refusal", "route")
+    __slots__ = ("budget", "failed_with", "on_answer", "outer", "refusal", "route")
 
     def __init__(self, route: "Route", outer: "Visit | None") -> None:
         self.route = route
         self.outer = outer
         """Set when another of our middlewares has seen this request already."""
         self.budget: Budget | None = None
+        self.on_answer: Callable[[Budget], None] | None = None
+        """Called when the handler starts its response, or ends without one."""
         self.refusal: str | None = None
         """The `reason` of the problem that we answered with, if we did."""
         self.failed_with: int | None = None

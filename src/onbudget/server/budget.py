@@ -18,6 +18,8 @@ from onbudget.server.threads import waits_for_thread
 
 WATCH_AFTER = 0.01
 """Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
+WATCH_WRITE_AFTER = 0.25
+"""A write is watched only to learn whether callers are giving up, as they do in an overload."""
 THREAD_POLL = 0.02
 
 
@@ -69,13 +71,16 @@ class Budget(deadline.Interruption):
         "_send",
         "_started",
         "_timing",
+        "_visit",
         "_waiting_since",
         "_watching",
-        "abandoned",
+        "began",
         "callers_end",
         "deadline",
+        "gave_up_at",
         "is_read",
         "left_at_answer",
+        "status",
         "troubled",
     )
 
@@ -86,6 +91,7 @@ class Budget(deadline.Interruption):
         super().__init__(timers.loop)
         now = timers.clock()
         self._scope, self._receive, self._send, self._overrun = scope, receive, send, overrun
+        self._visit: Visit = scope[VISIT]
         self.is_read = scope["method"] in READS
         self.callers_end = now + asked
         # A write follows its route's budget alone: a hasty caller must not stop it half way.
@@ -94,8 +100,11 @@ class Budget(deadline.Interruption):
         )
         self.troubled: set[Call] = set()
         self.deadline.troubled = self.troubled
-        self.abandoned = False
-        """The caller of a read left before its answer."""
+        self.began = now
+        """Its arrival, moved on by the time spent waiting for its body."""
+        self.gave_up_at: float | None = None
+        """When its caller left or was given a 504, if that was before the handler answered."""
+        self.status: int | None = None
         self.left_at_answer = 0.0
         self._timing = True
         self._waiting_since: float | None = None
@@ -103,8 +112,8 @@ class Budget(deadline.Interruption):
         self._started: asyncio.Event | None = None
         self._answering: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
-        first = min(self.deadline.at, now + WATCH_AFTER) if self.is_read else self.deadline.at
-        self._alarm: Alarm = timers.set(first, self._ring)
+        watch_at = now + (WATCH_AFTER if self.is_read else WATCH_WRITE_AFTER)
+        self._alarm: Alarm = timers.set(min(self.deadline.at, watch_at), self._ring)
 
     @property
     def expired(self) -> bool:
@@ -116,12 +125,12 @@ class Budget(deadline.Interruption):
         if not inbox.body_read and not self.is_read:
             return await self._receive_body(inbox)
         message = await inbox.get()
-        if inbox.gone and self._timing and not self.is_read:
-            # Some frameworks cancel the handler on a disconnect, so a write hears of it later.
-            self._started = self._started or asyncio.Event()
-            await self._started.wait()
-        elif inbox.gone:
-            self._abandon()
+        if message["type"] == "http.disconnect" and self._timing:
+            self._caller_left()
+            if not self.is_read:
+                # Some frameworks cancel the handler on a disconnect, so a write hears of it later.
+                self._started = self._started or asyncio.Event()
+                await self._started.wait()
         return message
 
     async def _receive_body(self, inbox: Inbox) -> Message:
@@ -133,27 +142,32 @@ class Budget(deadline.Interruption):
             return await inbox.get()
         finally:
             self._waiting_since = None
-            self.deadline.at += self._alarms.clock() - since
+            waited = self._alarms.clock() - since
+            self.deadline.at += waited
+            self.began += waited
 
     async def send(self, message: Message) -> None:
         if self._timing and message["type"] == "http.response.start":
-            self.left_at_answer = self.deadline.left()
+            self.status, self.left_at_answer = message["status"], self.deadline.left()
             self.stand_down()
         if self._answering is None:
             await self._send(message)
 
     def stand_down(self) -> None:
         """Stop timing. Streams and background tasks run on, free of the deadline."""
+        if not self._timing:
+            return
         self._timing = False
         self._alarms.cancel(self._alarm)
         self.deadline.lift()
         if self._started is not None:
             self._started.set()
+        if self._visit.on_answer is not None:
+            self._visit.on_answer(self)
 
     def close(self) -> asyncio.Task[None] | None:
         """The handler has ended. Returns the 504, if that is still on its way out."""
-        if self._timing:
-            self.stand_down()
+        self.stand_down()
         if self._watching is not None:
             self._watching.cancel()
         if self.struck:
@@ -162,12 +176,13 @@ class Budget(deadline.Interruption):
 
     def _ring(self) -> None:
         now = self._alarms.clock()
-        if self.is_read and self._watching is None:
+        if self._watching is None:
             self._watching = self._spawn(self._watch())
         paused = 0.0 if self._waiting_since is None else now - self._waiting_since
         if now + TICK < self.deadline.at + paused:
             self._alarm = self._alarms.set(self.deadline.at + paused, self._ring)
             return
+        self.gave_up_at = self.gave_up_at or now
         # The 504 has a task of its own, so that it is on time whatever the handler does.
         detail = f"The request ran out of its {format_duration(self.deadline.budget)} budget."
         self._answering = self._spawn(
@@ -181,12 +196,14 @@ class Budget(deadline.Interruption):
     async def _watch(self) -> None:
         self._inbox = self._inbox or Inbox(self._receive)
         if await self._inbox.caller_leaves():
-            self._abandon()
+            self._caller_left()
 
-    def _abandon(self) -> None:
-        if self._timing and not (self.expired or self.abandoned):
-            self.abandoned = True
-            self.deadline.at = self._alarms.clock()  # For a thread, which can only be told.
+    def _caller_left(self) -> None:
+        if not self._timing or self.gave_up_at is not None:
+            return
+        self.gave_up_at = self._alarms.clock()
+        if self.is_read:
+            self.deadline.at = self.gave_up_at  # For a thread, which can only be told.
             self._alarms.cancel(self._alarm)
             # By way of an alarm, since the task to be cancelled may be the one that is running.
             self._alarm = self._alarms.set(self.deadline.at, self._cancel)

@@ -14,6 +14,7 @@ from onbudget.server.callers import Callers
 from onbudget.server.failures import FailureLayer
 from onbudget.server.idempotency import IdempotencyLayer
 from onbudget.server.naming import locate
+from onbudget.server.overload import OverloadLayer
 from onbudget.server.probes import PROBES, answer_probe
 from onbudget.server.ratelimit import RateLimitLayer, limits_rate
 from onbudget.server.routes import Routes
@@ -102,6 +103,7 @@ class Middleware:
         elif any(route.require_key or route.transaction for route in routes.values()):
             raise ConfigError("require_key and transaction need idempotency, which is off.")
         chain = BudgetLayer(chain, self.settings)
+        chain = OverloadLayer(chain, self.settings)
         if limits_rate(self.settings, routes):
             self._store = self._store or Store(self.settings)
             chain = RateLimitLayer(chain, self.settings, routes, callers, self._store)

@@ -1,0 +1,110 @@
+"""Overload of something that handlers wait for, such as a pool of threads or of connections.
+
+Slow is not overloaded. A queue shows itself by holding up even the quickest requests: either by
+more and more, or by so much that callers give up. The proof is that admitting fewer makes them
+quicker. If it does not, the alarm was false, and the limit is dropped.
+"""
+
+import math
+from collections import deque
+from statistics import fmean
+from typing import NamedTuple
+
+WINDOW = 0.1
+SAMPLES = 8
+QUEUE_TIME = 0.1
+"""The wait that is left in the queue, so that the pool never runs dry."""
+GROWTH = 0.3
+"""Seconds of delay gained each second, as at 1.4 times capacity. A dependency that gets slower
+does so in steps, or gently."""
+CALM_AFTER = 1.0
+
+
+class _Window(NamedTuple):
+    end: float
+    quickest: float
+    arrived: int
+    answered: int
+
+
+class Congestion:
+    """One lane's limit on requests in flight, which is none until a queue shows."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self.limit = math.inf
+        self.unhindered = math.inf
+        """How long the quickest requests take when there is no queue."""
+        self._latencies: list[float] = []
+        self._patience: list[float] = []
+        self._arrived = 0
+        self._opened = self._limited_since = self._last_refusal = -math.inf
+        self._recent: deque[_Window] = deque(maxlen=4)
+        self._doubts = 0
+
+    def admits(self, now: float) -> bool:
+        self._arrived += 1
+        if self.in_flight >= self.limit:
+            self._last_refusal = now
+            return False
+        if self.limit < math.inf and now - self._last_refusal > CALM_AFTER:
+            self.limit = math.inf
+        return True
+
+    def gave_up(self, after: float) -> None:
+        if len(self._patience) < 1000:
+            self._patience.append(after)
+
+    def answered(self, latency: float, now: float) -> None:
+        if not self._latencies and now - self._opened > 5:  # The lane has been quiet.
+            self._opened, self._arrived = now, 0
+            self._patience.clear()
+            self._recent.clear()
+        self._latencies.append(latency)
+        # A limit is judged over a whole round of the requests that it admits.
+        window = WINDOW if self.limit == math.inf else max(WINDOW, min(latency, 1.0))
+        if now - self._opened >= window and len(self._latencies) >= SAMPLES:
+            self._close_window(now)
+
+    def _close_window(self, now: float) -> None:
+        latencies = sorted(self._latencies)
+        # Not the very quickest: that may be a cache hit, which never joined the queue.
+        quickest = latencies[len(latencies) // 10]
+        self._recent.append(_Window(now, quickest, self._arrived, len(latencies)))
+        self.unhindered = min(self.unhindered, quickest)
+        wait, allowed = quickest - self.unhindered, max(QUEUE_TIME, self.unhindered / 2)
+        # Little's law: the requests in service, and those in a queue of the allowed length.
+        throughput = len(latencies) / (now - self._opened)
+        fitting = max(throughput * (fmean(latencies) - wait + allowed), 2.0)
+
+        if self.limit < math.inf:
+            self._review(fitting, quickest, now, still_slow=wait > 2 * allowed)
+        elif wait > 2 * allowed and (self._growing() or self._giving_up(quickest)):
+            self.limit, self._doubts = fitting, 0
+            self._limited_since = self._last_refusal = now
+        else:  # Slower for good, perhaps. Get used to it, over ten seconds or so.
+            self.unhindered += wait * min((now - self._opened) / 10, 0.5)
+        self._latencies, self._patience, self._arrived, self._opened = [], [], 0, now
+
+    def _growing(self) -> bool:
+        windows = list(self._recent)
+        steps = list(zip(windows, windows[1:], strict=False))
+        return (
+            len(steps) == 3
+            and all(b.quickest - a.quickest >= GROWTH * (b.end - a.end) for a, b in steps)
+            and sum(b.arrived for _, b in steps) >= 1.3 * sum(b.answered for _, b in steps)
+        )
+
+    def _giving_up(self, quickest: float) -> bool:
+        # A caller that hangs up sooner than anyone is answered is climbing a ladder of timeouts.
+        # One that waited far longer than the quickest met a slow request, not a queue.
+        worn_out = sum(0.9 * quickest <= after <= 1.5 * quickest for after in self._patience)
+        return worn_out >= max(3, len(self._latencies) / 10)
+
+    def _review(self, fitting: float, quickest: float, now: float, *, still_slow: bool) -> None:
+        admitted_under_limit = self._opened - quickest > self._limited_since
+        self._doubts = self._doubts + 1 if still_slow and admitted_under_limit else 0
+        if self._doubts == 2:
+            self.limit, self.unhindered = math.inf, quickest
+        elif self._last_refusal >= self._opened or fitting > self.limit:
+            self.limit = fitting

@@ -1,0 +1,88 @@
+"""The overload layer: refuse with 503, before any work is done, what could not be done in time."""
+
+import contextvars
+import math
+
+from onbudget.core.alarms import Alarms, alarms
+from onbudget.core.backlog import Backlog
+from onbudget.core.settings import RequestSettings, RouteSettings
+from onbudget.server.asgi import VISIT, App, Receive, Scope, Send, Visit, send_problem
+from onbudget.server.budget import Budget
+from onbudget.server.lanes import Lane, Lanes
+
+DEAR = 0.005
+"""A lane whose requests take less than this cannot be using more CPU than that on each."""
+MAKE_WAY_FOR = 0.5
+"""Sheddable routes are refused for this long after a normal one had to be."""
+
+
+class OverloadLayer:
+    def __init__(self, app: App, settings: RequestSettings) -> None:
+        self._app, self._settings = app, settings
+        self._lanes = Lanes()
+        self._backlog = Backlog()
+        self._running = 0
+        self._ticking_on: Alarms | None = None
+        self._last_arrival = self._last_shed = -math.inf
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope[VISIT]
+        lane, route = self._lanes.find(scope, visit.route), visit.route.settings
+        at_cap = self._running == self._settings.max_concurrency
+        if at_cap or lane.running == route.max_concurrency:
+            detail = "Too many requests are in progress."
+            await send_problem(scope, send, 503, "max_concurrency", detail)
+            return
+        if self._settings.shedding and route.priority != "critical":
+            if not self._admits(lane, route):
+                await send_problem(scope, send, 503, "overloaded", "The server is overloaded.")
+                return
+            lane.in_flight += 1
+            visit.on_answer = lambda budget: _account(lane, budget)
+        self._running += 1
+        lane.running += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._running -= 1
+            lane.running -= 1
+            if visit.on_answer is not None and visit.budget is None:  # It had expired already.
+                lane.in_flight -= 1
+
+    def _admits(self, lane: Lane, route: RouteSettings) -> bool:
+        timers = alarms()
+        now = self._last_arrival = timers.clock()
+        if self._ticking_on is not timers:
+            self._ticking_on, self._backlog = timers, Backlog()
+            self._backlog.due = now
+            self._tick(timers)
+        if route.priority == "sheddable" and now - self._last_shed < MAKE_WAY_FOR:
+            return False
+        weight = max(lane.unhindered / DEAR, 0.02) if lane.unhindered < DEAR else 1.0
+        if lane.admits(now) and self._backlog.admits(lane, weight, now):
+            return True
+        if route.priority == "normal":
+            self._last_shed = now
+        return False
+
+    def _tick(self, timers: Alarms) -> None:
+        now = timers.clock()
+        if self._backlog.due - self._last_arrival > 1:  # An idle server is left in peace.
+            self._ticking_on = None
+        elif self._ticking_on is timers:
+            self._backlog.tick(now)
+            timers.loop.call_later(
+                self._backlog.due - now, self._tick, timers, context=contextvars.Context()
+            )
+
+
+def _account(lane: Lane, budget: Budget) -> None:
+    lane.in_flight -= 1
+    now = budget.deadline.clock()
+    if budget.gave_up_at is not None:
+        lane.gave_up(budget.gave_up_at - budget.began)
+    elif budget.status is not None and budget.status >= 500:
+        lane.gave_up(now - budget.began)  # As when the pool's own timeout strikes.
+    # An error may be quick because it never reached the pool.
+    if budget.status is not None and budget.status < 400:
+        lane.answered(now - budget.began, now)
