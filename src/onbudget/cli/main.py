@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from onbudget.cli import demo, drill, plan, serve
+from onbudget.cli import demo, drill, keys, plan, serve
 from onbudget.core.errors import ConfigError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command(epilog=demo.EXAMPLE)(demo.demo)
 app.command(epilog=plan.EXAMPLE)(plan.plan)
 app.command(epilog=drill.EXAMPLE)(drill.drill)
 app.command(epilog=serve.EXAMPLE)(serve.serve)
+app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Run a write whose key we hold, and store what came of it."""
 
 import asyncio
+import math
 from contextlib import suppress
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -37,6 +38,7 @@ class Recording:
         self._head: Response | None = None
         self._length: int | None = None
         self._body = bytearray()
+        self._gone_since = math.inf
         self.over = asyncio.Event()
         """The claim has been ended, or has passed to a middleware further in."""
 
@@ -76,7 +78,9 @@ class Recording:
         try:
             await self._send(message)
         except OSError:  # How some servers say that the caller has gone.
-            if self.over.is_set():
+            now = asyncio.get_running_loop().time()
+            self._gone_since = min(self._gone_since, now)
+            if self.over.is_set() or now - self._gone_since > self._settings.overrun:
                 raise
 
     async def _start(self, message: Message) -> Message:

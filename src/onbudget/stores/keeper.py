@@ -124,8 +124,8 @@ class Keeper:
             while self._held or self._backlog:
                 older = self._held.copy()
                 time.sleep(self._beat)
-                with suppress(StoreError):
-                    for token in older.keys() & self._held.copy().keys():
+                for token in older.keys() & self._held.copy().keys():
+                    with suppress(StoreError):
                         self._keys.renew(older[token])
                 with suppress(StoreError):
                     self._catch_up()

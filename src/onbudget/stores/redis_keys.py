@@ -21,6 +21,7 @@ local token, fingerprint, claim, lease, lifetime, extra = unpack(ARGV)
 local version, holder, held_for, lapses, doubted, response = unpack(redis.call('HMGET', record,
   'version', 'token', 'fingerprint', 'lapses', 'doubted', 'response'))
 if version and version ~= '{VERSION}' then
+  if extra == 'release' then return end
   return redis.error_reply('ERR a record has format version ' .. version ..
     ', and this onbudget reads {VERSION}. Upgrade onbudget')
 end
@@ -90,7 +91,7 @@ class RedisKeys:
         self._run(_FINISH, claim, encode(response) if response else "")
 
     def release(self, claim: Claim) -> None:
-        self._run(_RELEASE, claim)
+        self._run(_RELEASE, claim, "release")
 
     def unknown(self) -> list[Claim]:
         with self._link.connected() as client:

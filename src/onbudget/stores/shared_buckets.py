@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from onbudget.core.alarms import Clock
@@ -45,6 +46,7 @@ def shared_buckets(folder: Path, clock: Clock) -> "SharedBuckets":
         table = _tables.get((os.getpid(), folder))
         if table is None or table.closed:
             table = _tables[os.getpid(), folder] = SharedBuckets(table_file(folder))
+            _sweep(table_file(folder).parent)
         table.clock = clock
         table.users += 1
         return table
@@ -65,7 +67,7 @@ class SharedBuckets:
         self._fd: int | None = None
         try:
             self._fd = _attach(file)
-            self._detach = weakref.finalize(self, _detach, self._fd, file, os.getpid())
+            self._detach = weakref.finalize(self, _detach, self._fd, file)
             memory = memoryview(mmap.mmap(self._fd, _SIZE))
         except (OSError, ValueError) as error:
             log.error("Each worker keeps its own rate limits: %s: %s", file, error)
@@ -170,12 +172,22 @@ def _attach(file: Path) -> int:
         os.close(fd)
 
 
-def _detach(fd: int, file: Path, pid: int) -> None:
-    if os.getpid() == pid:
-        lockf(fd, LOCK_EX, 1, _TURN)
+def _detach(fd: int, file: Path) -> None:
+    """Close a table's file, and remove it unless another process is using it."""
+    with suppress(OSError):
+        lockf(fd, LOCK_EX | LOCK_NB, 1, _TURN)
         if _alone(fd) and os.fstat(fd).st_nlink:
             file.unlink()
     os.close(fd)
+
+
+def _sweep(place: Path) -> None:
+    """Remove the tables of servers that were killed."""
+    ours = {table_file(folder) for (_, folder), table in _tables.items() if not table.closed}
+    for file in set(place.glob(f"onbudget-{VERSION}-*")) - ours:
+        with suppress(OSError):
+            if os.name == "posix" and is_ours(file.lstat()):
+                _detach(os.open(file, os.O_RDWR | os.O_NOFOLLOW), file)
 
 
 def _alone(fd: int) -> bool:

@@ -1,6 +1,7 @@
 """The store that the settings ask for. Nothing is opened before it is needed."""
 
 import asyncio
+import os
 import threading
 from pathlib import Path
 
@@ -35,7 +36,17 @@ def redis_url(settings: RequestSettings) -> str | None:
 
 
 def store_root(settings: RequestSettings) -> Path:
-    return Path(settings.store_dir).expanduser().resolve() if settings.store_dir else default_root()
+    if not settings.store_dir:
+        return default_root()
+    return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
+
+
+def open_keys(url: str | None, root: Path, name: str) -> Keys:
+    if url is None:
+        return SqliteKeys(app_folder(root, name))
+    from onbudget.stores.redis_keys import RedisKeys
+
+    return RedisKeys(url, name)
 
 
 class Store:
@@ -60,16 +71,9 @@ class Store:
         return await asyncio.to_thread(self._open_limits, clock())
 
     def keeper(self) -> Keeper:
-        self._keeper = self._keeper or Keeper(self.open_keys())
-        return self._keeper
-
-    def open_keys(self) -> Keys:
         assert self.name is not None
-        if self._url is None:
-            return SqliteKeys(app_folder(self.root, self.name))
-        from onbudget.stores.redis_keys import RedisKeys
-
-        return RedisKeys(self._url, self.name)
+        self._keeper = self._keeper or Keeper(open_keys(self._url, self.root, self.name))
+        return self._keeper
 
     async def close(self) -> None:
         parts, self.limits, self._keeper = (self._keeper, self.limits), None, None

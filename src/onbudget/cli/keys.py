@@ -1,0 +1,140 @@
+"""`onbudget keys`"""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+from urllib.parse import unquote
+
+import typer
+
+from onbudget.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from onbudget.stores.protocol import Claim, Keys
+
+app = typer.Typer(
+    help="Find and release the idempotency keys of writes whose outcome is unknown.",
+    epilog="Example: onbudget keys list",
+    no_args_is_help=True,
+)
+
+ConfigFile = Annotated[
+    Path | None, typer.Option(help="The settings.", show_default="onbudget.toml, if present")
+]
+Name = Annotated[str | None, typer.Option(help="The app.", show_default="the settings', or all")]
+Url = Annotated[str | None, typer.Option(help='"embedded" or a Redis URL, if not the settings\'.')]
+Folder = Annotated[str | None, typer.Option(help="The embedded store's, if not the settings'.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Unknown(NamedTuple):
+    name: str
+    keys: "Keys"
+    claim: "Claim"
+
+    def facts(self) -> dict[str, str | None]:
+        started = datetime.fromtimestamp(self.claim.started, UTC).isoformat(timespec="seconds")
+        return {
+            "key": self.claim.key,
+            "request": self.claim.request,
+            "started": started,
+            "name": self.name,
+            "caller": self.claim.caller,
+        }
+
+
+@app.command("list", epilog="Example: onbudget keys list --name orders --json")
+def list_keys(
+    config: ConfigFile = None,
+    name: Name = None,
+    store: Url = None,
+    store_dir: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """List the writes that were interrupted. Their repeats are refused until they are released."""
+    with _unknown(config, name=name, store=store, store_dir=store_dir) as (place, found):
+        if as_json:
+            print(json.dumps({"unknown": [entry.facts() for entry in found]}))
+        else:
+            print(_table(found) if found else f"No write has an unknown outcome in {place}.")
+
+
+@app.command(epilog="Example: onbudget keys release 8e03978e-40d5-43e8-bc93-6894a57f9324")
+def release(
+    key: Annotated[str, typer.Argument(help="A key that `onbudget keys list` shows.")],
+    caller: Annotated[
+        str | None, typer.Option(help='Its caller as listed, or "-" for none, if several have it.')
+    ] = None,
+    config: ConfigFile = None,
+    name: Name = None,
+    store: Url = None,
+    store_dir: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Let the next repeat of an interrupted write run. First make sure that it took no effect."""
+    with _unknown(config, name=name, store=store, store_dir=store_dir) as (place, found):
+        found = [e for e in found if e.claim.key == key and caller in (None, e.claim.caller or "-")]
+        if len(found) > 1:
+            raise ConfigError(f"Several have this key. Add --name or --caller.\n{_table(found)}")
+        for entry in found:
+            entry.keys.release(entry.claim)
+    if as_json:
+        print(json.dumps({"released": [entry.facts() for entry in found]}))
+    elif found:
+        print(f"Released {key!r}. Its next repeat will run.")
+    else:
+        print(f"No write with the key {key!r} has an unknown outcome in {place}.")
+    raise typer.Exit(0 if found else 1)
+
+
+@contextmanager
+def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, list[Unknown]]]:
+    """Where we looked, and what is there, oldest first."""
+    from onbudget.config import DEFAULT_FILE, load, parse
+    from onbudget.core.schema import build
+    from onbudget.core.settings import RequestSettings
+    from onbudget.stores.protocol import StoreError
+    from onbudget.stores.sqlite_keys import FILE
+    from onbudget.stores.store import open_keys, redis_url, store_root
+
+    if config is None and not Path(DEFAULT_FILE).exists():
+        server = parse({}, "the environment").server
+    else:
+        server = load(config or DEFAULT_FILE).server
+    table = {key: getattr(server, key) if flag is None else flag for key, flag in flags.items()}
+    settings = build(RequestSettings, table, "keys:")
+    url, root = redis_url(settings), store_root(settings)
+    try:
+        if url is not None:
+            names = [str(settings.name)]
+        else:  # Only stores that exist: to look must not create one.
+            folders = list(root.iterdir()) if root.exists() else []
+            names = [unquote(folder.name) for folder in folders if (folder / FILE).exists()]
+            if flags["name"] and flags["name"] not in names:
+                known = ", ".join(sorted(names)) or "none"
+                raise ConfigError(f"{root} has no store named {settings.name!r}. It has: {known}.")
+            names = [name for name in names if settings.name in (None, name)]
+        place = "Redis" if url else str(root)
+        with ExitStack() as stack:
+            stores = {
+                name: stack.enter_context(closing(open_keys(url, root, name))) for name in names
+            }
+            found = [
+                Unknown(n, keys, claim) for n, keys in stores.items() for claim in keys.unknown()
+            ]
+            yield place, sorted(found, key=lambda entry: entry.claim.started)
+    except (StoreError, OSError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _table(found: list[Unknown]) -> str:
+    # Callers chose the paths, so nothing in them may reach the terminal as a control code.
+    rows = [[column.upper() for column in found[0].facts()]]
+    for entry in found:
+        cells = [cell or "-" for cell in entry.facts().values()]
+        rows.append([cell if cell.isprintable() else ascii(cell) for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
