@@ -22,6 +22,7 @@ from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response, Stor
 FILE = "keys.sqlite"
 VERSION = 1
 _BUSY_TIMEOUT = 2.0
+_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _SCHEMA = (
     # With no response, a record is running while its holder lives, and unknown after.
     """CREATE TABLE records (id TEXT NOT NULL UNIQUE, token TEXT NOT NULL, holder TEXT,
@@ -115,14 +116,19 @@ class SqliteKeys:
                 self._db = self._db or self._open()
                 yield self._db
             except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-                if self._db is not None:  # So that a file which was mended or replaced is seen.
+                passing = getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
+                if self._db is not None and not passing:  # The file may be mended or replaced.
                     self._db.close()
                     self._db = None
                 raise StoreError(f"{self._folder / FILE}: {error}") from error
 
     def _open(self) -> sqlite3.Connection:
         make_private(self._folder)
-        db = _connect(self._folder / FILE, _BUSY_TIMEOUT)
+        if all((self._folder / file).exists() for file in (FILE, f"{FILE}-wal")):
+            # To close a connection that may write is to merge the log into the file.
+            with closing(_connect(self._folder / FILE, "ro")) as look:
+                _is_new(look)
+        db = _connect(self._folder / FILE)
         try:
             if _is_new(db):
                 (self._folder / FILE).chmod(0o600)  # SQLite gives its other files the same mode.
@@ -145,7 +151,7 @@ class SqliteKeys:
                     file.unlink(missing_ok=True)
             (self._folder / self._holder).touch(0o600)
             # SQLite's own lock works on every system, and a forked child does not inherit it.
-            presence = _connect(self._folder / self._holder, _BUSY_TIMEOUT)
+            presence = _connect(self._folder / self._holder)
             presence.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
             self._presence = presence
 
@@ -153,7 +159,7 @@ class SqliteKeys:
         if holder is None or not os.path.exists(file := self._folder / holder):
             return False
         try:
-            with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 0, uri=True)) as probe:
+            with closing(_connect(file, "ro", timeout=0)) as probe:
                 probe.execute("PRAGMA schema_version")
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -163,8 +169,11 @@ class SqliteKeys:
         return False
 
 
-def _connect(file: Path, timeout: float) -> sqlite3.Connection:
-    return sqlite3.connect(file, timeout, isolation_level=None, check_same_thread=False)
+def _connect(file: Path, mode: str = "rwc", timeout: float = _BUSY_TIMEOUT) -> sqlite3.Connection:
+    uri = f"{file.as_uri()}?mode={mode}"
+    return sqlite3.connect(
+        uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
+    )
 
 
 def _is_new(db: sqlite3.Connection) -> bool:
