@@ -35,7 +35,8 @@ def plan(
     if as_json:
         print(json.dumps(result.as_json()))
     else:
-        from onbudget.planner.report import sections, show
+        from onbudget.planner.report import sections
+        from onbudget.planner.terminal import show
 
         show(sections(result))
     raise typer.Exit(0 if result.feasible else 1)

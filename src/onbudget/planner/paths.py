@@ -141,6 +141,7 @@ class Walk(ABC):
         """How many paths were followed."""
         self.stretch = 1.0
         """The factor by which pooling may have lengthened a call."""
+        self._pooling = table.grain.pooling if table.backoff or table.pooling else 0.0
         self._groups = groups = len(ladders) * table.size
         self.success = np.zeros((len(ladders), table.size))
         self.reached: list[Floats] = []
@@ -206,7 +207,7 @@ class Walk(ABC):
         if len(paths.group) == 0 or not (self.table.backoff or self.table.failure_times.size):
             return paths
         grain = self.table.grain
-        pooling = grain.pooling if self.table.backoff or self.table.pooling else 0.0
+        pooling = self._pooling
         times = np.column_stack([paths.now, paths.running])
         common = paths.chance >= (grain.rare if pooling else 0)
         while True:
@@ -220,6 +221,7 @@ class Walk(ABC):
             if len(firsts) <= grain.paths or pooling > 1:
                 break
             pooling = max(pooling * 2, 0.001)
+        self._pooling = pooling
         self.stretch *= 1 + pooling
         times = np.maximum.reduceat(times[order], firsts)
         chance = np.add.reduceat(paths.chance[order], firsts)

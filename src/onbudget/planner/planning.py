@@ -17,6 +17,8 @@ from onbudget.planner.search import Ladder, Search
 from onbudget.planner.slo import LONGEST, Slo
 
 MAX_GIVEN_RUNGS = 10
+MAX_GIVEN_HEDGED = 6
+"""Each hedge doubles the ways in which attempts can overlap."""
 ASSUMED_SUCCESS = 0.99
 """Aimed at when the SLO is silent, or the cheapest way to be quick would be to fail at once."""
 QUOTA_MARGIN = 1.3
@@ -80,8 +82,8 @@ class Plan(Verdict):
 def judge_ladder(model: Model, slo: Slo, timeouts: Iterable[Duration], hedge: bool = False) -> Plan:
     policy = policy_for(model, timeouts, slo, hedge)
     rungs = policy.timeouts or ()
-    if len(rungs) > MAX_GIVEN_RUNGS:
-        raise ConfigError(f"timeouts has {len(rungs)} rungs, over the limit of {MAX_GIVEN_RUNGS}.")
+    if len(rungs) > (most := MAX_GIVEN_HEDGED if hedge else MAX_GIVEN_RUNGS):
+        raise ConfigError(f"timeouts has {len(rungs)} rungs, over the planner's limit of {most}.")
     if not all(0.001 <= rung <= LONGEST for rung in rungs):
         raise ConfigError("timeouts must each lie from 1 ms to one hour.")
     return _plan(model, slo, policy, slo)

@@ -1,8 +1,8 @@
-"""Lay a plan out for a terminal. Every cell is `Text`, so a name is never read as markup."""
+"""Lay a plan out for a terminal."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -11,6 +11,7 @@ from onbudget.planner import explanation
 from onbudget.planner.evaluation import Figures, Verdict
 from onbudget.planner.planning import Plan
 from onbudget.planner.slo import percent
+from onbudget.planner.terminal import table
 
 _TITLES = {
     "single": "One timeout",
@@ -18,28 +19,6 @@ _TITLES = {
     "hedged": "Hedged",
     "unhedged": "Not hedged",
 }
-
-
-def show(parts: Iterable[RenderableType], console: Console | None = None) -> None:
-    """Print `parts`, with an empty line between them."""
-    console = console or Console()
-    for number, part in enumerate(parts):
-        if number:
-            console.print()
-        console.print(part, crop=False)
-
-
-def table(titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """A title that begins with ">" has its column set to the right."""
-    grid = Table(box=None, pad_edge=False, show_header=any(titles), header_style="bold")
-    for title in titles:
-        side = title.startswith(">")
-        grid.add_column(
-            Text(title.lstrip(">")), justify="right" if side else "left", overflow="fold"
-        )
-    for row in rows:
-        grid.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
-    return grid
 
 
 def sections(plan: Plan) -> Iterator[RenderableType]:

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist
@@ -17,6 +18,8 @@ MAX_REQUESTS = 32
 MAX_FAULTS = 8
 MAX_SPREAD = 1000
 """The most that a p99 may be, in medians."""
+# Nothing that a terminal would act on: no control characters, and none that reorder text.
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]{1,80}")
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def _request(entry: object, place: str, number: int, count: int) -> Request:
     if "share" not in table and count > 1:
         raise ConfigError(f"{place} needs a share, such as 0.25, since there are several.")
     name = table.get("name", f"request {number}")
-    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 80):
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ConfigError(f"{place} name = {name!r:.60} must be 1 to 80 printable characters.")
     share = read_share(table.get("share", 1), f"{place} share")
     return Request(name, share, _latency(table["latency"], f"{place} latency"))
@@ -154,11 +157,13 @@ def _fault(entry: object, place: str) -> Fault:
     error, status = table.get("error", False), table.get("status")
     if not isinstance(error, bool):
         raise ConfigError(f"{place} error = {error!r:.60} must be true or false, with no quotes.")
-    if status is not None and not (type(status) is int and 400 <= status < 600):
+    if status is not None and not re.fullmatch("[45][0-9][0-9]", str(status)):
         raise ConfigError(f"{place} status = {status!r:.60} must be a number from 400 to 599.")
     if error and status:
         raise ConfigError(f"{place} has both error and status: a broken connection has no status.")
     if not (error or status or "delay" in table):
         raise ConfigError(f"{place} does nothing. Give it a delay, error = true or a status.")
     rate = read_share(table["rate"], f"{place} rate")
-    return Fault(rate, read_time(table.get("delay", 0), f"{place} delay"), error, status)
+    return Fault(
+        rate, read_time(table.get("delay", 0), f"{place} delay"), error, status and int(status)
+    )

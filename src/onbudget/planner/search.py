@@ -80,7 +80,7 @@ class Search:
     def best(self, goal: Goal, ceiling: float = math.inf) -> Ladder | None:
         """The best ladder that meets the SLO in at most `ceiling` attempts per call."""
         # A budget gives a use to rungs that let no particular answer through.
-        complete = self._exhaustive and self._slo.budget is None
+        refine, thinned = not self._exhaustive or self._slo.budget is not None, False
         found: list[Found] = []
         stems = np.zeros((1, 0))
         for length in range(1, MAX_RUNGS + 1):
@@ -92,11 +92,11 @@ class Search:
                 return met.ladder
             if length == MAX_RUNGS:
                 break
-            stems, thinned = self._stems(score, goal, ceiling, met)
-            complete &= not thinned
+            stems, left_out = self._stems(score, goal, ceiling, met)
+            thinned |= left_out
             if len(stems) == 0:
                 break
-        if not complete:
+        if refine or (thinned and not met):
             found = sorted(self._refined(start, goal, ceiling) for start in found[:2])
         return found[0].ladder if found and found[0].meets else None
 

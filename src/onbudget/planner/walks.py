@@ -118,7 +118,8 @@ class _SideBySide(Walk):
         return self.ladders[paths.group // self.table.size, : paths.running.shape[1]]
 
     def _early(self, paths: Paths, rungs: Floats) -> Floats:
-        return self.table.failed[self.table.by(paths.group[:, None] % self.table.size, rungs - 1)]
+        at = self.table.by(paths.group[:, None] % self.table.size, rungs - 1)
+        return np.asarray(self.table.failed[at])
 
     def _at(self, paths: Paths, time: Floats) -> Ints:
         return self.table.by(paths.group[:, None] % self.table.size, time - paths.running)
