@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from onbudget.cli import demo, drill, keys, plan, serve
+from onbudget.cli import check, demo, drill, keys, plan, serve
 from onbudget.core.errors import ConfigError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ def _commands() -> None:
 
 
 app.command(epilog=demo.EXAMPLE)(demo.demo)
+app.command(epilog=check.EXAMPLE)(check.check)
 app.command(epilog=plan.EXAMPLE)(plan.plan)
 app.command(epilog=drill.EXAMPLE)(drill.drill)
 app.command(epilog=serve.EXAMPLE)(serve.serve)
