@@ -21,7 +21,7 @@ def demo(
     from rich.console import Console
 
     from onbudget.lab.demo import report
-    from onbudget.lab.demo.acts import ACTS, START, Act, Scene, perform
+    from onbudget.lab.demo.acts import ACTS, Scene, perform
     from onbudget.lab.processes import run_interruptibly
     from onbudget.lab.report import progress_bar
 
@@ -33,21 +33,19 @@ def demo(
     scenes: dict[str, Scene] = {}
     console = Console(stderr=as_json, highlight=False)
 
-    def start(act: Act) -> None:
-        progress.update(bar, description=f"{act.name} ({len(scenes) + 1} of {len(acts)})")
+    def advance(title: str, share: float) -> None:
+        progress.update(bar, description=title, completed=share)
 
-    def end(act: Act, scene: Scene) -> None:
-        scenes[act.name] = scene
-        progress.update(bar, completed=START + sum(done.seconds for done in acts[: len(scenes)]))
+    def show(name: str, scene: Scene) -> None:
+        scenes[name] = scene
         if not as_json:
-            console.print(report.scene(act.name, scene))
+            console.print(report.scene(name, scene))
 
     if not as_json:
         console.print(report.OPENING)
     with progress_bar(console) as progress:
-        total = START + sum(act.seconds for act in acts)
-        bar = progress.add_task("starting six servers", total=total)
-        run_interruptibly(perform(acts, start, end))
+        bar = progress.add_task("", total=1)
+        run_interruptibly(perform(acts, advance, show))
 
     seconds = time.monotonic() - began
     kept = all(all(scene.promises.values()) for scene in scenes.values())

@@ -58,9 +58,10 @@ class Server:
             await asyncio.sleep(0.02)
         raise ChildProcessError(f"A server did not start. It said:\n{log}")
 
-    async def terminate(self) -> None:
-        """Send SIGTERM, and wait for the exit."""
+    def terminate(self) -> None:
         self._process.terminate()
+
+    async def ended(self) -> None:
         while self._process.poll() is None:
             await asyncio.sleep(0.02)
 

@@ -11,8 +11,8 @@ from onbudget.core.durations import format_duration
 from onbudget.lab.drill import Drill, Finding
 from onbudget.lab.intervals import CONFIDENCE
 from onbudget.planner import explanation
-from onbudget.planner.report import table
 from onbudget.planner.slo import percent
+from onbudget.planner.terminal import table
 
 BUSY = 0.02
 """A load generator that runs this late is short of CPU, and so is the client beside it."""

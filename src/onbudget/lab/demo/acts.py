@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from onbudget import planner
 from onbudget.lab.deck import Hand, deal
@@ -18,7 +18,6 @@ from onbudget.lab.demo.network import REPLY_LOST
 from onbudget.lab.drill import Drill, run_drill
 from onbudget.lab.load import Outcome, allow_many_sockets, open_loop, percentile, steady
 from onbudget.planner.evaluation import ms
-from onbudget.planner.explanation import ladder
 from onbudget.planner.scenario import Fate, Fault, Request, Scenario
 from onbudget.planner.slo import parse_slo
 
@@ -26,6 +25,7 @@ from onbudget.planner.slo import parse_slo
 BUDGET, RATE, BURST = 0.8, 200, 400
 USUAL_RATE = 100
 
+T = TypeVar("T")
 Figures: TypeAlias = dict[str, Any]
 
 
@@ -38,15 +38,16 @@ class Scene(NamedTuple):
     """What an act measured, and for each of onbudget's promises whether it was kept."""
 
     setting: str
-    plain: Figures
-    onbudget: Figures
+    figures: dict[str, Figures]
     promises: dict[str, bool]
 
 
 async def calm(sides: Sides) -> Scene:
     plain, ours = await _under(sides, "calm", 1.5)
     setting = f"{USUAL_RATE} orders a second, and nothing goes wrong."
-    return Scene(setting, plain, ours, {"every order succeeds": ours["success"] == 1})
+    return Scene(
+        setting, {"plain": plain, "onbudget": ours}, {"every order succeeds": ours["success"] == 1}
+    )
 
 
 async def stalls(sides: Sides) -> Scene:
@@ -56,7 +57,11 @@ async def stalls(sides: Sides) -> Scene:
         "p99 within the 800 ms budget": ours["p99_ms"] <= ms(BUDGET),
         "no stock reserved twice": ours["reserved_twice"] == 0,
     }
-    return Scene("One call in ten to inventory is held up for 800 ms.", plain, ours, promises)
+    return Scene(
+        "One call in ten to inventory is held up for 800 ms.",
+        {"plain": plain, "onbudget": ours},
+        promises,
+    )
 
 
 async def errors(sides: Sides) -> Scene:
@@ -67,7 +72,9 @@ async def errors(sides: Sides) -> Scene:
         "no stock reserved twice": ours["reserved_twice"] == 0,
     }
     return Scene(
-        "Inventory fails 5% of calls, and 5% of its replies get lost.", plain, ours, promises
+        "Inventory fails 5% of calls, and 5% of its replies get lost.",
+        {"plain": plain, "onbudget": ours},
+        promises,
     )
 
 
@@ -87,7 +94,11 @@ async def outage(sides: Sides) -> Scene:
         "at most 1.1 attempts an order while it is down": ours["attempts"] <= 1.1,
         f"back within {up:g} s": ours["recovery_ms"] is not None,
     }
-    return Scene(f"Inventory is down for {down} s, and then comes back.", plain, ours, promises)
+    return Scene(
+        f"Inventory is down for {down} s, and then comes back.",
+        {"plain": plain, "onbudget": ours},
+        promises,
+    )
 
 
 async def restart(sides: Sides) -> Scene:
@@ -103,19 +114,22 @@ async def restart(sides: Sides) -> Scene:
     restarting = asyncio.gather(*(side.restart() for side in sides))
     plain, ours, _ = await asyncio.gather(play(sides.plain), play(sides.onbudget), restarting)
     setting = "Both instances of orders are replaced, one after the other."
-    return Scene(setting, plain, ours, {"no order is lost or fails": ours["success"] == 1})
+    return Scene(
+        setting,
+        {"plain": plain, "onbudget": ours},
+        {"no order is lost or fails": ours["success"] == 1},
+    )
 
 
 async def spike(sides: Sides) -> Scene:
-    rate, seconds = 700, 2
+    rate, seconds = 700, 1.5
     # In turn, since each needs most of a small machine. The plain side leaves a backlog behind.
     outcomes = await _send(sides.onbudget, "spike", None, steady(rate, seconds))
     ours = await _audit(sides.onbudget, "spike", outcomes)
-    admitted = sum(each.result != 429 for each in outcomes)
-    lasted = max(each.due + each.seconds for each in outcomes if each.result == 429 or _good(each))
+    lasted = max(each.due + each.seconds for each in outcomes)
     promises = {
         f"no more get in than {RATE} a second and a burst of {BURST}": (
-            admitted <= RATE * max(lasted, seconds) + BURST
+            ours["reached_inventory"] <= RATE * lasted + BURST
         ),
         f"at least {RATE} a second succeed": sum(map(_good, outcomes)) >= RATE * seconds,
         "no stock reserved twice": ours["reserved_twice"] == 0,
@@ -124,11 +138,11 @@ async def spike(sides: Sides) -> Scene:
     plain = await _audit(sides.plain, "spike", outcomes)
     most = shop.CONNECTIONS / shop.QUERY
     setting = f"{rate} orders a second, and inventory's database can take {most:g}."
-    return Scene(setting, plain, ours, promises)
+    return Scene(setting, {"plain": plain, "onbudget": ours}, promises)
 
 
 async def overload(sides: Sides) -> Scene:
-    seconds, probes = 3, 15
+    rate, seconds, probes = 3 / shop.PRICING, 2.5, 10
 
     async def play(side: Deployment) -> Figures:
         caller = side.direct(patience=BUDGET)
@@ -140,14 +154,16 @@ async def overload(sides: Sides) -> Scene:
         for _ in range(probes):
             await open_loop(quote, [0])
         capacity = probes / (time.monotonic() - began)
-        outcomes = await open_loop(quote, steady(3 / shop.PRICING, seconds))
+        # As a balancer has them. Otherwise the queue would hide in the kernel, on uvloop alone.
+        await caller.open(round(rate * seconds))
+        outcomes = await open_loop(quote, steady(rate, seconds))
         answered = sum(_good(each) and each.due + each.seconds <= seconds for each in outcomes)
         return _tally(outcomes) | {"of_capacity": answered / seconds / capacity}
 
     plain, ours = await asyncio.gather(*map(play, sides))
     setting = "A heavy route gets 3 times what it can do, yet under the rate limit."
     promises = {"answers in time at 90% of capacity, untuned": ours["of_capacity"] >= 0.9}
-    return Scene(setting, plain, ours, promises)
+    return Scene(setting, {"plain": plain, "onbudget": ours}, promises)
 
 
 async def plan_and_drill(sides: Sides) -> Scene:
@@ -158,16 +174,17 @@ async def plan_and_drill(sides: Sides) -> Scene:
     )
     plan = planner.plan(scenario)
     single, best = await asyncio.gather(
-        *(run_drill(scenario, verdict, 150, 2.5) for verdict in (plan.alternatives["single"], plan))
+        *(run_drill(scenario, verdict, 150, 2) for verdict in (plan.alternatives["single"], plan))
     )
 
     def figures(drill: Drill) -> Figures:
-        times = {f"p{rank}_ms": ms(drill.measured.percentiles[rank]) for rank in (50, 70, 95)}
+        times = {f"p{rank}_ms": ms(drill.measured.percentiles[rank]) for rank in (70, 95)}
         return {
             "success": drill.measured.success,
             **times,
             "attempts": drill.measured.attempts_per_call,
-            "timeouts": ladder(drill.predicted),
+            "timeouts_ms": [ms(rung) for rung in drill.predicted.timeouts],
+            "missed": drill.missed,
         }
 
     setting = (
@@ -175,7 +192,7 @@ async def plan_and_drill(sides: Sides) -> Scene:
         "The planner's ladder is drilled beside the best single timeout."
     )
     promises = {"the SLO holds: 99% succeed, p70 within 250 ms, p95 within 1 s": best.passed}
-    return Scene(setting, figures(single), figures(best), promises)
+    return Scene(setting, {"single": figures(single), "ladder": figures(best)}, promises)
 
 
 class Act(NamedTuple):
@@ -185,30 +202,50 @@ class Act(NamedTuple):
     """About how long it takes, for the progress bar."""
 
 
-START = 2.0
+START = 2.7
 ACTS = (
     Act("calm", calm, 1.5),
     Act("stalls", stalls, 2.8),
     Act("errors", errors, 2.1),
     Act("outage", outage, 4.5),
-    Act("restart", restart, 3.5),
-    Act("spike", spike, 6),
-    Act("overload", overload, 4.1),
+    Act("restart", restart, 4),
+    Act("spike", spike, 4.7),
+    Act("overload", overload, 3.6),
     Act("ladder", plan_and_drill, 4),
 )
 
 
 async def perform(
-    acts: Sequence[Act], on_start: Callable[[Act], object], on_end: Callable[[Act, Scene], object]
+    acts: Sequence[Act],
+    on_progress: Callable[[str, float], object],
+    on_scene: Callable[[str, Scene], object],
 ) -> None:
+    """`on_progress` is told what is going on, and the share of the whole that is done."""
+    total, done = START + sum(act.seconds for act in acts), 0.0
+
+    async def watched(title: str, seconds: float, work: Awaitable[T]) -> T:
+        nonlocal done
+
+        async def tick(began: float) -> None:
+            while True:
+                on_progress(title, (done + min(time.monotonic() - began, seconds)) / total)
+                await asyncio.sleep(0.2)
+
+        ticking = asyncio.create_task(tick(time.monotonic()))
+        try:
+            return await work
+        finally:
+            ticking.cancel()
+            done += seconds
+
     allow_many_sockets()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onbudget-demo-"))
         sides = Sides(*(Deployment(side, folder, stack) for side in Sides._fields))
-        await asyncio.gather(*(side.start() for side in sides))
-        for act in acts:
-            on_start(act)
-            on_end(act, await act.play(sides))
+        await watched("starting six servers", START, asyncio.gather(*(s.start() for s in sides)))
+        for number, act in enumerate(acts, 1):
+            title = f"{act.name}, act {number} of {len(acts)}"
+            on_scene(act.name, await watched(title, act.seconds, act.play(sides)))
 
 
 async def _under(sides: Sides, act: str, seconds: float, *faults: Fault) -> list[Figures]:
@@ -238,6 +275,7 @@ async def _audit(
     attempts = [ledger["attempts"].get(name, 0) for name in names[:attempts_of]]
     return _tally(outcomes) | {
         "reserved_twice": sum(reserved[name] > 1 for name in names),
+        "reached_inventory": sum(name in ledger["attempts"] for name in names),
         "attempts": sum(attempts) / len(attempts),
     }
 

@@ -74,7 +74,10 @@ class Deployment:
         old = list(self._in_service)
         await self._add_instances()
         for server in old:
-            await asyncio.gather(self._watch(server), server.terminate())
+            server.terminate()
+            await self._watch(server)
+        for server in old:
+            await server.ended()
 
     async def _watch(self, server: Server) -> None:
         """The signal falls half way between two of the balancer's checks, as it does on average."""

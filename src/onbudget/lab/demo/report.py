@@ -28,7 +28,7 @@ OPENING = Text.assemble(
 
 
 def _time(milliseconds: float) -> str:
-    return format_duration(round(milliseconds / 1000, 2 if milliseconds >= 999.5 else 4))
+    return format_duration(round(milliseconds / 1000, 2 if milliseconds >= 1000 else 3))
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -39,18 +39,20 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "reserved_twice": ("twice", str),
     "attempts": ("attempts", "{:.2f}".format),
     "of_capacity": ("of capacity", "{:.0%}".format),
-    "timeouts": ("timeouts", str),
+    "recovery_ms": ("back in", lambda time: "never" if time is None else _time(time)),
+    "timeouts_ms": ("timeouts, ms", lambda rungs: ", ".join(map(str, rungs))),
+    "missed": ("SLO", lambda lines: f"misses {', '.join(lines)}" if lines else "met"),
 }
-_HARM = ("lost", "reserved_twice")
+_HARM = ("lost", "reserved_twice", "missed")
 
 
 def scene(name: str, shown: Scene) -> RenderableType:
-    keys = [key for key in _COLUMNS if key in shown.onbudget]
+    keys = [key for key in _COLUMNS if all(key in row for row in shown.figures.values())]
     figures = Table(box=None, pad_edge=False, header_style="dim")
     figures.add_column(min_width=8)
     for key in keys:
         figures.add_column(_COLUMNS[key][0], justify="right", min_width=6)
-    for side, style, row in (("plain", "", shown.plain), ("onbudget", "bold", shown.onbudget)):
+    for (side, row), style in zip(shown.figures.items(), ("", "bold"), strict=True):
         cells = [
             Text(_COLUMNS[key][1](row[key]), "red" if key in _HARM and row[key] else "")
             for key in keys
