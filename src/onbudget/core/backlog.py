@@ -5,12 +5,28 @@ import math
 from collections.abc import Hashable
 
 TICK_EVERY = 0.01
-TARGET = 0.04
+LATE = 0.04
+TARGET = 0.08
 """The length that a turn of the loop is held to. A new connection needs several turns."""
 ALARMING = 0.1
 CROWD = 16
 """Requests in one turn. At 70% of capacity, chance gathers so many once in about 100,000 turns."""
 CALM_AFTER = 1.0
+
+
+class _Spell:
+    """A run of late turns, with no time to spare between them."""
+
+    def __init__(self) -> None:
+        self.turns = self.admitted = self.crowd = 0
+        self.worst = 0.0
+        self.last = -math.inf
+        self.growing = False
+
+    def outgrown_by(self, lag: float) -> bool:
+        """Sharply, as in a heavy overload, or after many turns, as in a mild one."""
+        sharply = self.admitted >= CROWD / 2 and lag >= max(ALARMING, 1.5 * self.worst)
+        return sharply or (self.turns >= 4 and lag >= max(3 * ALARMING, self.worst))
 
 
 class Backlog:
@@ -21,25 +37,24 @@ class Backlog:
     lag is near `TARGET`. The loop ticks more often when it has time to spare, so it never idles.
     """
 
-    def __init__(self) -> None:
-        self.due = math.inf
+    def __init__(self, now: float) -> None:
+        self.due = now
         self.allowance = math.inf
         self._admitted = 0
         self._used: dict[Hashable, float] = {}
-        self._late_turns = 0
-        self._worst = 0.0
-        self._last_late = self._last_refusal = -math.inf
+        self._spell = _Spell()
+        self._last_refusal = -math.inf
 
     def admits(self, lane: Hashable, weight: float, now: float) -> bool:
         """`weight` is 1, or less for a lane whose requests are known to be cheap."""
-        if self.allowance == math.inf:
-            self._admitted += 1
-            return not self._overloaded(now - self.due, now)
         used = self._used.get(lane, 0.0) + weight
         if used > self.allowance:
             self._last_refusal = now
             return False
         self._used[lane] = used
+        self._admitted += 1
+        if self._spell.turns and self.allowance == math.inf:
+            self._judge(now - self.due, now)
         return True
 
     def tick(self, now: float) -> None:
@@ -47,7 +62,7 @@ class Backlog:
         if self.allowance == math.inf:
             self._observe(lag, now)
         elif now - self._last_refusal > CALM_AFTER:
-            self.allowance, self._late_turns, self._worst = math.inf, 0, 0.0
+            self.allowance, self._spell = math.inf, _Spell()
         elif lag <= TARGET:
             self.allowance = min(self.allowance * 1.1, 1e6)
         else:
@@ -58,15 +73,20 @@ class Backlog:
         self.due = now + TICK_EVERY
 
     def _observe(self, lag: float, now: float) -> None:
-        if lag > TARGET and not self._overloaded(lag, now):
-            self._late_turns += 1
-            self._worst, self._last_late = max(self._worst, lag), now
-        elif now - self._last_late > TARGET:  # The loop has had time to spare.
-            self._late_turns, self._worst = 0, 0.0
+        spell = self._spell
+        if spell.turns:
+            self._judge(lag, now)
+        # A request's work may come a turn after its admission, so a quick turn counts too.
+        if lag > LATE or now - spell.last <= LATE:
+            spell.admitted += self._admitted
+            spell.crowd = max(spell.crowd, self._admitted)
+        elif spell.turns:
+            self._spell = _Spell()
+        if lag > LATE:
+            spell.turns, spell.worst, spell.last = spell.turns + 1, max(spell.worst, lag), now
 
-    def _overloaded(self, lag: float, now: float) -> bool:
-        if self._late_turns < 2 or self._admitted < CROWD or lag < max(ALARMING, self._worst):
-            return False
-        self.allowance = max(self._admitted * TARGET / lag, 2.0)
-        self._last_refusal = now
-        return True
+    def _judge(self, lag: float, now: float) -> None:
+        spell = self._spell
+        spell.growing = spell.growing or spell.outgrown_by(lag)
+        if spell.growing and (crowd := max(spell.crowd, self._admitted)) >= CROWD:
+            self.allowance, self._last_refusal = crowd, now

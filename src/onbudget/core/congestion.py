@@ -7,10 +7,11 @@ quicker. If it does not, the alarm was false, and the limit is dropped.
 
 import math
 from collections import deque
+from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-WINDOW = 0.1
+WINDOW = 0.06
 SAMPLES = 8
 QUEUE_TIME = 0.1
 """The wait that is left in the queue, so that the pool never runs dry."""
@@ -23,8 +24,10 @@ CALM_AFTER = 1.0
 class _Window(NamedTuple):
     end: float
     quickest: float
-    arrived: int
-    answered: int
+    arrivals: float
+    answers: float
+    """Both are for each second."""
+    worn_out: bool
 
 
 class Congestion:
@@ -35,6 +38,7 @@ class Congestion:
         self.limit = math.inf
         self.unhindered = math.inf
         """How long the quickest requests take when there is no queue."""
+        self._spread = 0.0  # How much longer than that the average one takes.
         self._latencies: list[float] = []
         self._patience: list[float] = []
         self._arrived = 0
@@ -70,36 +74,45 @@ class Congestion:
         latencies = sorted(self._latencies)
         # Not the very quickest: that may be a cache hit, which never joined the queue.
         quickest = latencies[len(latencies) // 10]
-        self._recent.append(_Window(now, quickest, self._arrived, len(latencies)))
+        length = now - self._opened
+        throughput, worn_out = len(latencies) / length, self._worn_out(quickest)
+        self._recent.append(_Window(now, quickest, self._arrived / length, throughput, worn_out))
         self.unhindered = min(self.unhindered, quickest)
         wait, allowed = quickest - self.unhindered, max(QUEUE_TIME, self.unhindered / 2)
         # Little's law: the requests in service, and those in a queue of the allowed length.
-        throughput = len(latencies) / (now - self._opened)
-        fitting = max(throughput * (fmean(latencies) - wait + allowed), 2.0)
+        fitting = max(throughput * (self.unhindered + self._spread + allowed), 2.0)
 
         if self.limit < math.inf:
+            if wait < allowed / 2:  # The queue has run dry, so there is room for more.
+                fitting = max(fitting, self.limit + throughput * allowed / 4)
             self._review(fitting, quickest, now, still_slow=wait > 2 * allowed)
-        elif wait > 2 * allowed and (self._growing() or self._giving_up(quickest)):
+        elif wait > allowed and (self._growing() or self._giving_up()):
             self.limit, self._doubts = fitting, 0
             self._limited_since = self._last_refusal = now
-        else:  # Slower for good, perhaps. Get used to it, over ten seconds or so.
-            self.unhindered += wait * min((now - self._opened) / 10, 0.5)
+        else:  # Slower for good, perhaps. Get used to it, over half a minute or so.
+            self.unhindered += wait * min(length / 30, 0.5)
+            self._spread += (fmean(latencies) - quickest - self._spread) / 10
         self._latencies, self._patience, self._arrived, self._opened = [], [], 0, now
 
     def _growing(self) -> bool:
-        windows = list(self._recent)
-        steps = list(zip(windows, windows[1:], strict=False))
+        steps = list(pairwise(self._recent))
+        answers = [window.answers for _, window in steps]
         return (
             len(steps) == 3
             and all(b.quickest - a.quickest >= GROWTH * (b.end - a.end) for a, b in steps)
-            and sum(b.arrived for _, b in steps) >= 1.3 * sum(b.answered for _, b in steps)
+            and sum(window.arrivals for _, window in steps) >= 1.3 * sum(answers)
+            # A full pool answers at a steady rate. After a step to slower, the rate is recovering.
+            and answers[-1] <= 1.3 * answers[0]
         )
 
-    def _giving_up(self, quickest: float) -> bool:
+    def _giving_up(self) -> bool:
+        return sum(w.worn_out and w.arrivals >= w.answers for w in self._recent) >= 3
+
+    def _worn_out(self, quickest: float) -> bool:
         # A caller that hangs up sooner than anyone is answered is climbing a ladder of timeouts.
         # One that waited far longer than the quickest met a slow request, not a queue.
         worn_out = sum(0.9 * quickest <= after <= 1.5 * quickest for after in self._patience)
-        return worn_out >= max(3, len(self._latencies) / 10)
+        return worn_out >= len(self._latencies) / 4
 
     def _review(self, fitting: float, quickest: float, now: float, *, still_slow: bool) -> None:
         admitted_under_limit = self._opened - quickest > self._limited_since

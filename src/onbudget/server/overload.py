@@ -20,7 +20,7 @@ class OverloadLayer:
     def __init__(self, app: App, settings: RequestSettings) -> None:
         self._app, self._settings = app, settings
         self._lanes = Lanes()
-        self._backlog = Backlog()
+        self._backlog = Backlog(0.0)
         self._running = 0
         self._ticking_on: Alarms | None = None
         self._last_arrival = self._last_shed = -math.inf
@@ -53,8 +53,7 @@ class OverloadLayer:
         timers = alarms()
         now = self._last_arrival = timers.clock()
         if self._ticking_on is not timers:
-            self._ticking_on, self._backlog = timers, Backlog()
-            self._backlog.due = now
+            self._ticking_on, self._backlog = timers, Backlog(now)
             self._tick(timers)
         if route.priority == "sheddable" and now - self._last_shed < MAKE_WAY_FOR:
             return False

@@ -15,7 +15,10 @@ _THREAD_WAITS = (
 
 def waits_for_thread(task: asyncio.Task[Any]) -> bool:
     """Frameworks have no common way to say so, so look at what the task is waiting in."""
-    innermost: Any = task.get_coro()
-    while hasattr(getattr(innermost, "cr_await", None), "cr_await"):
-        innermost = innermost.cr_await
-    return getattr(innermost, "__qualname__", "") in _THREAD_WAITS
+    innermost = ""
+    step: Any = task.get_coro()
+    while hasattr(step, "cr_await"):
+        if step.__qualname__ not in ("wait", "_wait"):  # asyncio's own, which say nothing.
+            innermost = step.__qualname__
+        step = step.cr_await
+    return innermost in _THREAD_WAITS

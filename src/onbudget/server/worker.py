@@ -166,6 +166,8 @@ class Worker(uvicorn.Server):
                 task.cancel()
             await self._until(lambda: not state.tasks, LAST_WORDS)
         await self.lifespan.shutdown()
+        if self._guard is not None:
+            await self._guard.aclose()
         if cut_short:  # A handler's thread may never end, and Python would wait for it.
             timer = threading.Timer(LAST_WORDS, os._exit, [0])
             timer.daemon = True
