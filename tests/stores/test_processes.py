@@ -186,6 +186,9 @@ def test_no_file_is_written_before_a_key_and_a_full_disk_loses_none(serve, tmp_p
     httpx2.get(f"{server.url}/disk/0")
     assert order(server.url, "before").text == first.text
     assert order(server.url, "a").status_code == 200
+    server.signal()
+    assert server.wait() == 0
+    assert list(store.parent.iterdir()) == [store]
 
 
 def test_a_read_only_folder_refuses_keyed_writes_alone(serve, tmp_path):

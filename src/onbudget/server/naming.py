@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from onbudget.core.settings import RequestSettings
@@ -47,8 +48,10 @@ def locate(
 def _under_test_runner() -> bool:
     """Whether this very process runs tests. A server that a test starts is a real one."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(frame))
-    return any(str(module).startswith(_TEST_RUNNERS) for module in modules)
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(frame))
+    # A forked child has its parent's frames below its own.
+    own = takewhile(lambda module: module != "multiprocessing.process", modules)
+    return any(module.startswith(_TEST_RUNNERS) for module in own)
 
 
 def _variable(candidates: Sequence[object]) -> str | None:

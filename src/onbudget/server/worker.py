@@ -23,6 +23,7 @@ from onbudget.server.connection import Connection
 from onbudget.server.listener import Listener
 from onbudget.server.middleware import GUARDED, Middleware
 from onbudget.server.probes import PROBES, READINESS, answer_probe
+from onbudget.telemetry import metrics
 
 LINGER = 0.5
 """How long an idle connection stays open once the listener has closed. A request may be on its
@@ -145,6 +146,7 @@ class Worker(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         state, grace = self.server_state, self._service.server.shutdown_grace
         logger.info("Stopping. A second signal exits at once.")
+        metrics.record(metrics.DRAINING, 1, {})
         state.lame_duck = True  # From now on, each response closes its connection.
         for connection in list(state.connections):
             connection.retire(within=self._drain_delay)
