@@ -1,0 +1,217 @@
+"""Each scenario on real sockets: the plan, beside the best that other libraries can be set to.
+
+    python -m benchmarks.scenarios [SCENARIO.toml ...] [--duration 10] [--rate 200]
+
+A peer gets the planner's help. Of all that its settings can say, it runs what meets the SLO with
+the fewest attempts, under the rule of headroom that our plan obeys; or else what comes nearest.
+
+    tenacity, stamina   one timeout, and up to five attempts
+    nopanic             the same, or up to four hedges at one delay
+    hedge-python        one hedge at a fixed delay, with its budget lifted; it retries no error
+
+Everyone is dealt the same faults, sends through httpx2, and is judged as a drill is.
+"""
+
+import argparse
+import asyncio
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import httpx2
+import nopanic
+import stamina
+import tenacity
+from hedge import HedgeConfig
+from hedge.transport import HedgedHttpxTransport
+
+import onbudget
+from onbudget import planner
+from onbudget.core.wire import retried_status
+from onbudget.lab.deck import deal
+from onbudget.lab.drill import judge, take_sample
+from onbudget.planner.evaluation import evaluate, meets, policy_for
+from onbudget.planner.model import HEADROOMS, model_of
+
+EXAMPLES = Path(__file__).parent.parent / "examples" / "scenarios"
+TIMES = sorted({round(0.005 * 1.06**step, 3) for step in range(132)})
+"""5 ms to 10 s."""
+NOISE = 0.01
+"""Attempts per call that differ by less than this are a tie: a late timer makes such a gap."""
+UNLIMITED = httpx2.Limits(max_connections=None, max_keepalive_connections=50)
+
+
+class RetriedStatus(Exception):
+    pass
+
+
+RETRIED = (httpx2.TransportError, TimeoutError, RetriedStatus)
+
+
+def uniform(most):
+    return [([time] * attempts, False) for time in TIMES for attempts in range(1, most + 1)]
+
+
+def hedged(most):
+    return [
+        ([time] * hedges + [last], True)
+        for time in TIMES
+        for hedges in range(1, most + 1)
+        for last in (time, TIMES[-1])
+    ]
+
+
+def best(scenario, settings):
+    model, slo = model_of(scenario), scenario.slo
+    stressed, roomy = (model.under_stress(HEADROOMS[index]) for index in (0, -1))
+    policies = [policy_for(model, rungs, slo, hedge) for rungs, hedge in settings]
+    good = [policy for policy in policies if meets(model, policy, slo)]
+    good = [policy for policy in good if meets(stressed, policy, slo)] or good
+
+    def rank(verdict):
+        if not good:
+            missed = sum(not line.met for line in verdict.lines)
+            return missed, -round(verdict.success, 3), verdict.attempts_per_call
+        # Among equals, the one that is furthest from cutting an answer which is merely late.
+        spent = round(evaluate(roomy, verdict.policy, slo).attempts_per_call, 3)
+        return round(verdict.attempts_per_call, 3), not meets(roomy, verdict.policy, slo), spent
+
+    return min((evaluate(model, policy, slo) for policy in good or policies), key=rank)
+
+
+def without_retries(scenario):
+    """The scenario as it looks to a library that takes any failure for the answer."""
+    faults = [
+        replace(fault, error=False, status=501) if fault.error or fault.status else fault
+        for fault in scenario.faults
+    ]
+    return replace(scenario, faults=tuple(faults))
+
+
+def attempt_with(client, timeout):
+    async def attempt(url, headers):
+        async with asyncio.timeout(timeout):
+            status = (await client.get(url, headers=headers)).status_code
+        if retried_status(status):
+            raise RetriedStatus
+        return status
+
+    return attempt
+
+
+def plain_client(**options):
+    return httpx2.AsyncClient(timeout=None, limits=UNLIMITED, trust_env=False, **options)
+
+
+def mean_pause(policy):
+    return policy.pause_before(2, 0.5)
+
+
+def with_tenacity(policy):
+    client = plain_client()
+    retry = tenacity.retry(
+        retry=tenacity.retry_if_exception_type(RETRIED),
+        stop=tenacity.stop_after_attempt(policy.max_attempts),
+        wait=tenacity.wait_exponential(multiplier=mean_pause(policy)),
+    )
+    return client, retry(attempt_with(client, policy.timeouts[0]))
+
+
+def with_stamina(policy):
+    stamina.instrumentation.set_on_retry_hooks([])
+    client = plain_client()
+    retry = stamina.retry(
+        on=RETRIED, attempts=policy.max_attempts, wait_initial=mean_pause(policy), wait_jitter=0
+    )
+    return client, retry(attempt_with(client, policy.timeouts[0]))
+
+
+def with_nopanic(policy):
+    client, first = plain_client(), policy.timeouts[0]
+    attempt = attempt_with(client, None)
+    if policy.hedge:
+        hedge = nopanic.hedge(delay=first, max_hedges=policy.max_attempts - 1, on=RETRIED)
+        return client, nopanic.timeout(sum(policy.timeouts))(hedge(attempt))
+    backoff = nopanic.backoff.exponential(mean_pause(policy))
+    retry = nopanic.retry(attempts=policy.max_attempts, on=RETRIED, backoff=backoff)
+    return client, retry(nopanic.timeout(first)(attempt))
+
+
+def with_hedge_python(policy):
+    delay = policy.timeouts[0] if policy.hedge else 3600
+    config = HedgeConfig(percentile=0, min_delay=delay, budget_percent=100, estimated_rps=1e6)
+    inner = httpx2.AsyncHTTPTransport(limits=UNLIMITED)
+    client = plain_client(transport=HedgedHttpxTransport(inner, config))
+    return client, attempt_with(client, sum(policy.timeouts))
+
+
+def with_onbudget(policy):
+    client = onbudget.AsyncClient(policy=policy, trust_env=False)
+
+    async def get(url, headers):
+        return (await client.get(url, headers=headers)).status_code
+
+    return client, get
+
+
+async def run(make, verdict, hands, rate):
+    client, get = make(verdict.policy)
+    budget = None if make is with_onbudget else verdict.policy.total
+
+    async def within_budget(url, headers):
+        async with asyncio.timeout(budget):
+            return await get(url, headers)
+
+    async with client:
+        return judge(verdict, await take_sample(within_budget, hands, rate))
+
+
+def compare(path, rate, duration):
+    scenario = planner.load_scenario(path)
+    single = best(scenario, uniform(5))
+    entrants = {
+        "onbudget": (with_onbudget, planner.plan(scenario)),
+        "onbudget --hedge": (with_onbudget, planner.plan(scenario, hedge=True)),
+        "tenacity": (with_tenacity, single),
+        "stamina": (with_stamina, single),
+        "nopanic": (with_nopanic, best(scenario, uniform(5) + hedged(4))),
+        "hedge-python": (
+            with_hedge_python,
+            best(without_retries(scenario), uniform(1) + hedged(1)),
+        ),
+    }
+    hands = deal(scenario, round(rate * duration), 5, random.Random(1))
+    print(f"\n{Path(path).name}: {scenario.slo}")
+    print(f"{'':17}{'timeouts, ms':31}{'success':>8}{'attempts':>9}{'p99, ms':>8}  SLO")
+    spent = {}
+    for name, (make, verdict) in entrants.items():
+        drill = asyncio.run(run(make, verdict, hands, rate))
+        rungs = ",".join(f"{rung * 1000:g}" for rung in verdict.timeouts)
+        figures = drill.measured
+        print(
+            f"{name:17}{rungs + ' hedged' * verdict.policy.hedge:31}{figures.success:8.2%}"
+            f"{figures.attempts_per_call:9.3f}{figures.percentiles[99] * 1000:8.0f}  "
+            + ("met" if drill.passed else f"misses {', '.join(drill.missed)}"),
+            flush=True,
+        )
+        if drill.passed:
+            spent[name] = figures.attempts_per_call
+    ours = [spent.pop(name) for name in list(spent) if name.startswith("onbudget")]
+    holds = bool(ours) and all(min(ours) <= theirs + NOISE for theirs in spent.values())
+    print("Holds: no peer meets the SLO with fewer attempts." if holds else "DOES NOT HOLD.")
+    return holds
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("scenarios", nargs="*", default=sorted(EXAMPLES.glob("*.toml")))
+    parser.add_argument("--rate", type=float, default=200)
+    parser.add_argument("--duration", type=float, default=10, help="seconds for each library")
+    options = parser.parse_args(argv)
+    holds = [compare(path, options.rate, options.duration) for path in options.scenarios]
+    return 0 if all(holds) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
