@@ -34,7 +34,7 @@ $(VENV)/.product: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.product
-	$(BIN)/pip install --quiet --group dev --editable '.[aiohttp,metrics,redis,report,requests]'
+	$(BIN)/pip install --quiet --group dev --editable '.[aiohttp,redis,report,requests]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -5,13 +5,16 @@ import time
 from typing import TypeVar
 
 from onbudget.client.hedging import run_hedged
-from onbudget.client.work import AsyncWork, Setback, SyncWork, blame, give_up, judge
+from onbudget.client.observation import Trace, log_failure, measure
+from onbudget.client.work import AsyncWork, Setback, SyncWork, Work, blame, give_up, judge
 from onbudget.core.alarms import Alarms
 from onbudget.core.attempt import Attempt
 from onbudget.core.call import Call
 from onbudget.core.deadline import Interruption, current
 from onbudget.core.errors import ConfigError
 from onbudget.core.policy import Policy
+from onbudget.telemetry import metrics
+from onbudget.telemetry.providers import tracer_provider
 
 T = TypeVar("T")
 
@@ -39,16 +42,18 @@ class _Watch(Interruption):
 
 
 async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
+    trace = Trace(provider, call, work) if (provider := tracer_provider()) else None
+    send = work.send if trace is None else trace.around(work.send, blocking=False)
     try:
         if call.policy.hedge:
-            return await run_hedged(call, work)
+            return await run_hedged(call, work, send)
         watch = _Watch(alarms.loop)
         now = call.started
         while attempt := call.begin(now):
             token = current.set(attempt)
             watch.start(alarms, call, attempt)
             try:
-                result = await work.send(attempt)
+                result = await send(attempt)
             except asyncio.CancelledError:
                 if not watch.stop():
                     raise
@@ -72,17 +77,18 @@ async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
             now = call.clock()
         return give_up(call, work, None)
     finally:
-        call.leave()
-        work.ended(call)
+        _finish(call, work, trace)
 
 
 def run_sync(call: Call, work: SyncWork[T]) -> T:
+    trace = Trace(provider, call, work) if (provider := tracer_provider()) else None
+    send = work.send if trace is None else trace.around(work.send, blocking=True)
     try:
         now = call.started
         while attempt := call.begin(now):
             token = current.set(attempt)
             try:
-                result = work.send(attempt)
+                result = send(attempt)
             except Exception as error:
                 if (setback := blame(call, work, attempt, error)) is None:
                     raise
@@ -100,8 +106,18 @@ def run_sync(call: Call, work: SyncWork[T]) -> T:
             now = call.clock()
         return give_up(call, work, None)
     finally:
-        call.leave()
-        work.ended(call)
+        _finish(call, work, trace)
+
+
+def _finish(call: Call, work: Work[T], trace: Trace | None) -> None:
+    call.leave()
+    work.ended(call)
+    if call.ended_by is not None:
+        log_failure(call, work)
+    if trace is not None:
+        trace.end()
+    if metrics.wanted():
+        measure(call, work)
 
 
 def refuse_hedge(policy: Policy) -> None:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from math import inf
 from typing import Any, Literal, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 from onbudget.client.work import Work
 from onbudget.core import wire
@@ -20,6 +21,8 @@ from onbudget.core.call import Call, Repeat
 from onbudget.core.dependency import Origins
 from onbudget.core.errors import ConfigError, claim
 from onbudget.core.policy import Policy
+from onbudget.telemetry.metrics import method_label
+from onbudget.telemetry.providers import tracer_provider
 
 T = TypeVar("T")
 LogPath: TypeAlias = str | os.PathLike[str] | None
@@ -89,7 +92,7 @@ class Journey:
 class Exchange(Work[T]):
     """One hop of a journey. An adapter adds how its library sends, and what its errors mean."""
 
-    __slots__ = ("_at_home", "_host", "_key", "_method", "_path", "call", "journey")
+    __slots__ = ("_at_home", "_host", "_key", "_method", "_path", "_scheme", "call", "journey")
 
     def __init__(
         self,
@@ -101,7 +104,8 @@ class Exchange(Work[T]):
         body: Body,
     ) -> None:
         """`origin` is the scheme, and the host with its port. `key` is the user's own."""
-        self.journey, self._method, self._host, self._path = journey, method, origin[1], path
+        self.journey, self._method, self._path = journey, method, path
+        self._scheme, self._host = origin
         policy, spent = journey.policy, 0.0
         if journey.home is None:
             journey.home, journey.started = origin, journey.clock()
@@ -127,6 +131,10 @@ class Exchange(Work[T]):
             headers.pop(wire.KEY_HEADER, None)
             headers.pop(wire.DEADLINE_HEADER, None)
             return
+        if tracer_provider():
+            from opentelemetry import propagate
+
+            propagate.inject(headers)
         if self._key:
             headers[wire.KEY_HEADER] = self._key
         if self.call.ends < inf:
@@ -153,6 +161,14 @@ class Exchange(Work[T]):
 
     def subject(self) -> str:
         return f"{self._method} {self._host}{self._path}"
+
+    def labels(self) -> dict[str, str | int]:
+        server = urlsplit(f"//{self._host}")
+        return {
+            "http.request.method": method_label(self._method),
+            "server.address": server.hostname or "",
+            "server.port": server.port or (443 if self._scheme == "https" else 80),
+        }
 
     def explain(self, error: Exception, call: Call) -> Exception:
         last = call.attempts[-1].failure

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import math
+from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 from onbudget.client.work import AsyncWork, Setback, blame, give_up, judge
@@ -14,8 +15,8 @@ from onbudget.core.deadline import current
 T = TypeVar("T")
 
 
-async def run_hedged(call: Call, work: AsyncWork[T]) -> T:
-    race = _Race(call, work)
+async def run_hedged(call: Call, work: AsyncWork[T], send: Callable[[Attempt], Awaitable[T]]) -> T:
+    race = _Race(call, work, send)
     try:
         result = await race.run()
         await race.clear(keep=result)
@@ -26,8 +27,10 @@ async def run_hedged(call: Call, work: AsyncWork[T]) -> T:
 
 
 class _Race(Generic[T]):
-    def __init__(self, call: Call, work: AsyncWork[T]) -> None:
-        self._call, self._work = call, work
+    def __init__(
+        self, call: Call, work: AsyncWork[T], send: Callable[[Attempt], Awaitable[T]]
+    ) -> None:
+        self._call, self._work, self._send = call, work, send
         self._tasks: list[asyncio.Task[T]] = []
         self._running: dict[asyncio.Task[T], Attempt] = {}
         self._rung = math.inf  # When the newest attempt has run long enough to get company.
@@ -71,7 +74,7 @@ class _Race(Generic[T]):
         if attempt := call.begin(now):
             context = contextvars.copy_context()
             context.run(current.set, attempt)
-            task = asyncio.create_task(self._send(attempt), context=context)
+            task = asyncio.create_task(self._try(attempt), context=context)
             self._tasks.append(task)
             self._running[task] = attempt
             self._last = None
@@ -79,8 +82,8 @@ class _Race(Generic[T]):
             self._rung = now + call.policy.timeouts[attempt.number - 1]
             self._end_all_at(attempt.latest)
 
-    async def _send(self, attempt: Attempt) -> T:
-        return await self._work.send(attempt)
+    async def _try(self, attempt: Attempt) -> T:
+        return await self._send(attempt)
 
     def _won(self, task: asyncio.Task[T]) -> bool:
         attempt = self._running[task]

@@ -70,6 +70,10 @@ class Work(ABC, Generic[T]):
         }.get(limit, late)
         return kind(call.story(self.subject()), limit=limit, attempts=call.attempts)
 
+    def labels(self) -> dict[str, str | int]:
+        """OpenTelemetry's attributes for it. They are few, so that they can label a metric."""
+        return {}
+
     def ended(self, call: Call) -> None:
         """The call is over, however it went."""
         return

@@ -52,6 +52,7 @@ class Call:
     """One call, from its first attempt to its end. `ended_by` names the limit that ended it."""
 
     __slots__ = (
+        "answered",
         "attempts",
         "clock",
         "dependency",
@@ -85,7 +86,7 @@ class Call:
         self.attempts: list[Attempt] = []
         self.ended_by: Limit | None = None
         self.error: BaseException | None = None
-        self.told = False
+        self.answered = self.told = False
         self.scope = scope = current.get()
         self.started = now = clock()
         total = policy.call_limit - spent
@@ -215,7 +216,7 @@ class Call:
         dependency = self.dependency
         dependency.quota.earn(self.policy.retry_quota)
         dependency.breaker.succeeded()
-        self.ended_by = None
+        self.answered, self.ended_by = True, None
         scope = self.scope
         while scope is not None:
             if scope.troubled:

@@ -63,6 +63,8 @@ class RequestSettings(Limits):
     max_keyed_response: Annotated[int, Meta(ge=0, le=2**28)] = 2**20
     shedding: bool = True
     probes: bool = True
+    metrics: bool = False
+    access_log: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,10 +1,13 @@
 """ASGI's types, and what our layers share about one request."""
 
 import json
+import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from onbudget.telemetry import logs
 
 if TYPE_CHECKING:
     from onbudget.server.budget import Budget
@@ -46,6 +49,14 @@ def header(scope: Scope, name: bytes) -> bytes | None:
     return None
 
 
+def route_template(scope: Scope) -> str | None:
+    """Such as "/orders/{id}", from the framework or else from `[routes]`. Never the raw path."""
+    template = getattr(scope.get("route"), "path", None) or scope.get("path_template")
+    if template is None and (visit := scope.get(VISIT)) and visit.route.name:
+        template = visit.route.name.rpartition(" ")[2]
+    return template
+
+
 async def send_problem(
     scope: Scope,
     send: Send,
@@ -59,10 +70,14 @@ async def send_problem(
     """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics."""
     if visit := scope.get(VISIT):
         visit.refusal = reason
+        level = logging.WARNING if status >= 500 else logging.INFO
+        route = route_template(scope)
+        if fields := logs.due(level, "refused", reason=reason, status=status, route=route):
+            logs.write(level, f"Answered {status} on {route or 'a request'}: {detail}", fields)
     title = HTTPStatus(status).phrase
     problem = {"type": "about:blank", "title": title, "status": status, "detail": detail}
     body = json.dumps(problem | {"reason": reason}).encode()
-    fields = [
+    head = [
         (b"content-type", b"application/problem+json"),
         (b"content-length", b"%d" % len(body)),
         *headers,
@@ -71,7 +86,7 @@ async def send_problem(
         retry_after = 1.0
     if retry_after is not None:
         # Retry-After has whole seconds, which is longer than most budgets.
-        fields.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
-        fields.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
-    await send({"type": "http.response.start", "status": status, "headers": fields})
+        head.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
+        head.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
+    await send({"type": "http.response.start", "status": status, "headers": head})
     await send({"type": "http.response.body", "body": body})

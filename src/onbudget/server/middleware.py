@@ -14,6 +14,7 @@ from onbudget.server.callers import Callers
 from onbudget.server.failures import FailureLayer
 from onbudget.server.idempotency import IdempotencyLayer
 from onbudget.server.naming import locate
+from onbudget.server.observation import METRICS_PATH, ObservationLayer, answer_scrape
 from onbudget.server.overload import OverloadLayer
 from onbudget.server.probes import PROBES, answer_probe
 from onbudget.server.ratelimit import RateLimitLayer, limits_rate
@@ -51,6 +52,8 @@ class Options(TypedDict, total=False):
     max_keyed_response: int
     shedding: bool
     probes: bool
+    metrics: bool
+    access_log: bool
 
 
 class Middleware:
@@ -84,6 +87,7 @@ class Middleware:
                 listed[key] = build(RouteSettings, table, f"routes[{key!r}]:", written=False)
             self._routes = Routes(listed)
             self._chain = self._layers(listed, caller)
+            self._observed = ObservationLayer(self._chain, self.settings)
         except ConfigError as fault:
             # Starlette builds its middleware inside the lifespan call. Servers take an error
             # there for a lack of lifespan support, and start regardless.
@@ -121,9 +125,12 @@ class Middleware:
             raise ConfigError(str(self._fault))
         elif scope["type"] != "http":
             await self.app(scope, receive, send)
+        elif scope["path"] == METRICS_PATH and self.settings.metrics:
+            await answer_scrape(scope, send, self.settings)
         elif scope["path"] not in PROBES:
             scope[VISIT] = Visit(self._routes.match(scope), scope.get(VISIT))
-            await self._chain(scope, receive, send)
+            chain = self._observed if self._observed.wanted() else self._chain
+            await chain(scope, receive, send)
         elif self.settings.probes:
             await answer_probe(scope, send)
         else:

@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 
 from onbudget.core.errors import ConfigError
 from onbudget.server.listener import bind
+from onbudget.server.observation import access_log
 from onbudget.server.worker import Service, Worker
 
 CANNOT_START = 2
@@ -47,6 +48,9 @@ def _log_to_stderr(level: str) -> None:
     for name in ("onbudget", "uvicorn"):
         logging.getLogger(name).addHandler(handler)
     logger.setLevel(level.upper())
+    access_log.addHandler(logging.StreamHandler(sys.stdout))
+    access_log.setLevel(logging.INFO)
+    access_log.propagate = False
     logging.getLogger("uvicorn.error").setLevel(max(logger.level, logging.WARNING))
 
 
