@@ -6,6 +6,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
+from onbudget.core.deadline import noted
 from onbudget.core.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
 
 T = TypeVar("T")
@@ -135,7 +136,5 @@ def give_up(call: Call, work: Work[T], last: Setback | None) -> T:
     if last is not None and last.result is not None:
         return cast(T, last.result)
     if last is not None and last.error is not None:
-        call.error = work.explain(last.error, call)
-    else:
-        call.error = work.own_error(call)
-    raise call.error
+        raise noted(work.explain(last.error, call))
+    raise noted(work.own_error(call))

@@ -59,7 +59,6 @@ class Call:
         "ended_by",
         "ends",
         "ends_by",
-        "error",
         "header_limit",
         "policy",
         "repeat",
@@ -85,7 +84,6 @@ class Call:
         self.header_limit = header_limit
         self.attempts: list[Attempt] = []
         self.ended_by: Limit | None = None
-        self.error: BaseException | None = None
         self.answered = self.told = False
         self.scope = scope = current.get()
         self.started = now = clock()

@@ -54,6 +54,29 @@ class Scope:
 current: ContextVar[Scope | None] = ContextVar("onbudget.deadline", default=None)
 
 
+class RequestScope(Scope):
+    """The outermost scope of a request. It remembers our latest errors, which the server needs to
+    tell one that the handler let go from a 500 of the app's own."""
+
+    __slots__ = ("errors",)
+
+    def __init__(self, clock: Clock, now: float, budget: float) -> None:
+        # No parent: a server may carry the last request's context over to this one.
+        super().__init__(clock, now, budget, None)
+        self.troubled = set()
+        self.errors: list[Exception] = []
+
+
+def noted(error: Exception) -> Exception:
+    """Tell the request, if there is one, of an error that is about to be raised."""
+    scope = current.get()
+    while scope is not None and scope.parent is not None:
+        scope = scope.parent
+    if isinstance(scope, RequestScope):
+        scope.errors = [*scope.errors[-63:], error]
+    return error
+
+
 def remaining() -> float | None:
     """The seconds left before the deadline, never below zero, or `None` if there is none."""
     scope = current.get()
@@ -146,4 +169,4 @@ class deadline:
         self.__exit__()
         if self._interruption.withdraw() and kind is asyncio.CancelledError:
             budget = format_duration(self._scope.tightest().budget)
-            raise DeadlineExceeded(f"The block ran out of its {budget} budget.") from error
+            raise noted(DeadlineExceeded(f"The block ran out of its {budget} budget.")) from error

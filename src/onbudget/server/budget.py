@@ -8,7 +8,6 @@ from typing import Any
 
 from onbudget.core import deadline
 from onbudget.core.alarms import TICK, Alarm, alarms
-from onbudget.core.call import Call
 from onbudget.core.durations import format_duration
 from onbudget.core.settings import RequestSettings
 from onbudget.core.wire import INBOUND_DEADLINES, READS, read_deadline
@@ -44,7 +43,6 @@ class BudgetLayer:
             return
 
         visit.budget = budget = Budget(scope, receive, send, own, asked, self._settings.overrun)
-        # No parent: a server may carry the last request's context over to this one.
         token = deadline.current.set(budget.deadline)
         try:
             await self._app(scope, budget.receive, budget.send)
@@ -81,7 +79,6 @@ class Budget(deadline.Interruption):
         "is_read",
         "left_at_answer",
         "status",
-        "troubled",
     )
 
     def __init__(
@@ -95,11 +92,8 @@ class Budget(deadline.Interruption):
         self.is_read = scope["method"] in READS
         self.callers_end = now + asked
         # A write follows its route's budget alone: a hasty caller must not stop it half way.
-        self.deadline = deadline.Scope(
-            timers.clock, now, min(own, asked) if self.is_read else own, None
-        )
-        self.troubled: set[Call] = set()
-        self.deadline.troubled = self.troubled
+        budget = min(own, asked) if self.is_read else own
+        self.deadline = deadline.RequestScope(timers.clock, now, budget)
         self.began = now
         """Its arrival, moved on by the time spent waiting for its body."""
         self.gave_up_at: float | None = None

@@ -1,9 +1,8 @@
 """Turn an error of ours that the handler let go into 502, 503 or 504."""
 
 import sys
-from collections.abc import Iterable
 
-from onbudget.core.call import Call
+from onbudget.core.deadline import RequestScope
 from onbudget.core.errors import status_for
 from onbudget.server.asgi import (
     DO_NOT_RETRY,
@@ -23,7 +22,7 @@ _PROBLEMS = {
     503: ("dependency_unavailable", "A dependency cannot be called at the moment."),
     504: ("deadline", "The request ran out of time."),
 }
-_FRAMEWORKS = ("django.", "flask.", "litestar.", "starlette.")
+_FRAMEWORKS = ("asgiref.", "django.", "flask.", "litestar.", "starlette.")
 
 
 class FailureLayer:
@@ -33,21 +32,21 @@ class FailureLayer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]
         assert visit.budget is not None
-        troubled = visit.budget.troubled
+        request = visit.budget.deadline
         started = False
 
         async def answer(status: int) -> None:
             visit.failed_with = status
-            hint = [DO_NOT_RETRY] if _retries_spent(troubled) else []
+            hint = [DO_NOT_RETRY] if _retries_spent(request) else []
             await send_problem(scope, send, status, *_PROBLEMS[status], headers=hint)
 
         async def send_or_replace(message: Message) -> None:
             nonlocal started
             if not started and message["type"] == "http.response.start":
                 started = True
-                if message["status"] == 500 and (status := _behind_the_500(troubled)):
+                if message["status"] == 500 and (status := _behind_the_500(request)):
                     await answer(status)
-                elif message["status"] >= 500 and _retries_spent(troubled):
+                elif message["status"] >= 500 and _retries_spent(request):
                     message = {**message, "headers": [*message.get("headers", ()), DO_NOT_RETRY]}
             if visit.failed_with is None:
                 await send(message)
@@ -62,11 +61,11 @@ class FailureLayer:
                 await answer(status)
 
 
-def _retries_spent(troubled: Iterable[Call]) -> bool:
-    return any(call.retries_spent() for call in tuple(troubled))
+def _retries_spent(request: RequestScope) -> bool:
+    return any(call.retries_spent() for call in tuple(request.troubled or ()))
 
 
-def _behind_the_500(troubled: Iterable[Call]) -> int | None:
+def _behind_the_500(request: RequestScope) -> int | None:
     """Our status, if a 500 is only the framework's way to report an error of ours.
 
     Some send it while they handle the error. Others catch the error first, and then the head of
@@ -74,8 +73,8 @@ def _behind_the_500(troubled: Iterable[Call]) -> int | None:
     """
     if status := status_for(sys.exception()):
         return status
-    for call in tuple(troubled):
-        caught = call.error.__traceback__ if call.error else None
+    for error in request.errors:
+        caught = error.__traceback__
         if caught and caught.tb_frame.f_globals.get("__name__", "").startswith(_FRAMEWORKS):
-            return status_for(call.error)
+            return status_for(error)
     return None
