@@ -1,6 +1,7 @@
 """One line of the attempt log, as the client writes it and the planner reads it."""
 
 import re
+from functools import lru_cache
 from typing import Literal, TypeAlias, TypedDict
 
 MARKER = "onbudget_attempts"
@@ -42,6 +43,7 @@ def fold_ids(path: str) -> str:
     return "/".join(_fold(segment.partition(";")[0]) for segment in path[:512].split("/"))
 
 
+@lru_cache(maxsize=1024)
 def _fold(segment: str) -> str:
     if segment.isdigit() or len(segment) > 48:
         return "{id}"

@@ -1,12 +1,13 @@
 """Lay a plan out for a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from onbudget.core.durations import format_duration
+from onbudget.core.policy import Policy
 from onbudget.planner import explanation
 from onbudget.planner.evaluation import Figures, Verdict
 from onbudget.planner.planning import Plan
@@ -31,11 +32,17 @@ def sections(plan: Plan) -> Iterator[RenderableType]:
     yield _kinds(plan)
     if plan.alternatives:
         yield _alternatives(plan)
-    yield table(
-        ["", ""], [(Text(title, "bold"), text) for title, text in explanation.remarks(plan)]
-    )
-    yield _to_paste("In Python", explanation.as_python(plan.policy))
-    yield _to_paste("In onbudget.toml, under [dependencies.NAME]", explanation.as_toml(plan.policy))
+    yield remarks(explanation.remarks(plan))
+    yield from to_paste(plan.policy)
+
+
+def remarks(titled: Iterable[tuple[str, str]]) -> Table:
+    return table(["", ""], [(Text(title, "bold"), text) for title, text in titled])
+
+
+def to_paste(policy: Policy) -> Iterator[Text]:
+    yield _to_paste("In Python", explanation.as_python(policy))
+    yield _to_paste("In onbudget.toml, under [dependencies.NAME]", explanation.as_toml(policy))
 
 
 def _slo(plan: Plan) -> Table:

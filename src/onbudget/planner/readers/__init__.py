@@ -1,1 +1,1 @@
-"""Readers of latency files, one a format. Each has NAME, `recognises(source)` and `rows(source)`."""
+"""Readers of latency files, one a format. `formats` says what each must have, and picks one."""

@@ -127,6 +127,8 @@ def _only_candidate(table: Table) -> str:
     spans = [name for name in numeric if not _INSTANT.search(squash(name))]
     candidates = [name for name in spans if _DURATION.search(squash(name))]
     candidates = candidates or [name for name in spans if _unit_in(name)]
+    if not candidates:  # Its first cells may all be empty.
+        candidates = [n for n in table.columns if _DURATION.search(squash(n)) and _unit_in(n)]
     if len(candidates) == 1:
         return candidates[0]
     if len(table.columns) == 1 and numeric:

@@ -1,5 +1,6 @@
 """Know a file's format by its content."""
 
+import re
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -20,9 +21,9 @@ from onbudget.planner.readers import (
     prometheus,
     vegeta,
 )
-from onbudget.planner.readers.json_stream import paths, values_at
+from onbudget.planner.readers.json_stream import first_records, paths, values_at
 from onbudget.planner.readers.row import Row
-from onbudget.planner.readers.source import Source
+from onbudget.planner.readers.source import MIB, Source
 
 
 class Reader(Protocol):
@@ -44,9 +45,13 @@ def reader_for(source: Source) -> Reader:
             return reader
     if source.head[:1000].count("\0") > 10 or source.head[:1000].count("\ufffd") > 100:
         raise ConfigError("it is not UTF-8 text, plain or in gzip. Save or unpack it as that.")
-    if paths(source) and not columns.recognises(source):
-        next(values_at(source, "item"), None)  # Raises what is wrong with the JSON.
-    if not columns.recognises(source):
+    if re.search(r"^\[\[requests\]\]", source.head[:65536], re.MULTILINE):
+        raise ConfigError("this looks like a scenario. Give it a name that ends in .toml.")
+    if re.match(r'\s*(```|//).*\n\s*\{\s*"', source.head):
+        raise ConfigError("its first line is not JSON. Take out code fences and comments.")
+    if paths(source) and not first_records(source):
+        next(values_at(source, ""), None)  # Raises what is wrong with the JSON.
+    if not columns.recognises(source) or (len(source.head) == MIB and "\n" not in source.head):
         next(source.lines(), None)  # Raises if the line is past the limit.
         names = ", ".join(reader.NAME for reader in READERS)
         raise ConfigError(

@@ -29,19 +29,24 @@ def recognises(source: Source) -> bool:
 
 def rows(source: Source) -> Iterator[Row]:
     table = table_of(source)
-    stamp, elapsed, *others = _DEFAULT_COLUMNS if table.has_header else "12345"
+    stamp, elapsed, *others = _DEFAULT_COLUMNS if table.has_header else tuple("12345")
     elapsed = table.chosen("column") or elapsed
     if source.reading.option("unit") not in (None, "ms"):
         raise ConfigError("JMeter's times are in ms. Leave --unit out.")
     coded = table.has(others[1])
+    has_urls = (urls := table.find("URL")) and any(url != "null" for url in table.sample(urls))
     held, held_label = None, None
     for when, took, label, code, message, success, url, key in table.select(
         stamp, elapsed, *others, "success", "URL", table.chosen("key")
     ):
-        # A transaction, or a sampler that is not HTTP, has the URL "null".
-        if url == "null" or str(message).startswith("Number of samples in transaction"):
+        if str(message).startswith("Number of samples in transaction"):
             source.skip("summing up other rows")
             continue
+        if url == "null":  # As have transactions, scripts, and requests that could not be built.
+            if has_urls and not str(code).startswith("Non HTTP"):
+                source.skip("not a request")
+                continue
+            url = ""
         if re.fullmatch(r"\d+\.\d{3}", took := str(took)) and not took.endswith("000"):
             raise ConfigError(f"{elapsed} = {took} is not whole. Save it with no thousands points.")
         if held and label == f"{held_label}{_FIRST_PART}":

@@ -29,12 +29,11 @@ def rows(source: Source) -> Iterator[Row]:
     tails = [found[5] for found in source.sample(_LINE)]
     pattern = next((each for each in (_INGRESS, _NAMED) if any(map(each.search, tails))), None)
     place, unit = (0, UNITS["s"]) if pattern else _added_field(source, tails)
+    search = (
+        pattern or re.compile(rf'^(?: ++(?>{_FIELD.pattern})){{{place}}} ++"?([^" ]++(?: ms\b)?)')
+    ).search
     for when, method, url, status, tail in source.matches(_LINE):
-        if pattern:
-            took = float(found[1]) * unit if (found := pattern.search(tail)) else math.nan
-        else:
-            fields = _FIELD.findall(tail)
-            took = duration_of(fields[place].strip('"'), unit) if place < len(fields) else math.nan
+        took = duration_of(found[1], unit) if (found := search(tail)) else math.nan
         yield Row(took, outcome_of(status), time_of(when), method, url)
 
 

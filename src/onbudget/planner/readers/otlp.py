@@ -1,4 +1,4 @@
-"""OTLP traces as JSON: from the Collector's file exporter, or as Tempo and Jaeger's v3 return them."""
+"""OTLP traces as JSON: from the Collector's file exporter, or from Tempo's or Jaeger's API."""
 
 import math
 import re

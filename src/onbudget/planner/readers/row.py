@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ def as_label(name: object) -> str:
 def outcome_of(status: Any, error: Any = "") -> int:
     """A failure is a 5xx or no response. `error` tells a timeout from a broken connection."""
     outcome = _by_status(str(status))
-    return CUT if outcome == FAILED and error and _TIMEOUT.search(str(error)) else outcome
+    return CUT if error and outcome == FAILED and _TIMEOUT.search(str(error)) else outcome
 
 
 _TIMEOUT = re.compile(r"time[d_ -]*out|deadline", re.IGNORECASE)
@@ -68,7 +69,7 @@ def duration_of(cell: Any, unit: float = 1.0) -> float:
     try:
         return float(cell) * unit
     except (ValueError, TypeError, OverflowError):
-        text = str(cell).strip()[:64]
+        text = unicodedata.normalize("NFKC", str(cell).strip()[:64])
     if stated := _WITH_UNIT.fullmatch(text):
         text, unit = stated[1], UNITS.get(stated[2], UNITS["us"])
     if _AMBIGUOUS.fullmatch(text):
@@ -84,7 +85,7 @@ def duration_of(cell: Any, unit: float = 1.0) -> float:
         return math.nan
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=16)
 def time_of(stamp: str) -> float:
     """Seconds since 1970, or NaN. Times serve only to put the rows in order."""
     try:

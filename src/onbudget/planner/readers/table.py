@@ -105,25 +105,25 @@ class Table:
         pick, least, width = itemgetter(*places), max(places) + 1, len(self.columns)
         lines = self.source.lines()
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
-        above, done, skip = self._above, 0, self.source.skip
+        above, begun, done, skip = self._above, 1, 0, self.source.skip
         try:
             for row in reader:
-                spanned, done = reader.line_num - done, reader.line_num
+                begun, done = done + 1, reader.line_num
                 if not row[0].strip() and not "".join(row).strip():
                     continue
                 if above:
                     above -= 1
+                elif done > begun and (len(row) != width or done > begun + 500):
+                    raise csv.Error("a quotation mark is left open")
                 elif len(row) < least or (len(row) > width and "".join(row[width:]).strip()):
-                    skip("with the wrong number of fields", spanned)
+                    skip("with the wrong number of fields")
                 elif row[0] in _SUMMARIES:
                     skip("summing up other rows")
-                elif spanned > 500:
-                    raise csv.Error("a quotation mark is left open")
                 else:
                     row.append("")
                     yield pick(row)
         except csv.Error as error:
-            raise ConfigError(f"not valid CSV after line {done}: {error}.") from None
+            raise ConfigError(f"not valid CSV near line {begun}: {error}.") from None
 
 
 @lru_cache(maxsize=1)
@@ -159,7 +159,7 @@ def _layout(lines: list[str], delimiter: str) -> tuple[tuple[int, ...], int, int
     width = mode(map(len, rows[::-1])) if rows else 0
     figures = [any(map(_FIGURE.match, row)) for row in rows] + [True]
     headers = [
-        (sum(bool(cell.strip()) for cell in row), figures[at + 1], -at)
+        (sum(bool(squash(cell[:80])) for cell in row[:MAX_COLUMNS]), figures[at + 1], -at)
         for at, row in enumerate(rows[:30])
         if not figures[at] and len(row) >= width - (not rows[-1][-1].strip())
     ]

@@ -1,6 +1,8 @@
 """Does trying again help? Two readings of the traffic, which differ where it does not say."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ from onbudget.planner.traffic.spells import in_spells
 
 FINE_BINS, FITTED_BINS = 200, 28
 FEWEST_REPEATS = 30
+LEAST_EXPLAINED = 0.1
 LABEL_ROWS, LABEL_SHARE = 50, 0.05
 """A key with no id in it is taken for a label if it has more rows than either."""
 
@@ -29,67 +32,80 @@ class Evidence:
     Args:
         calls: How many calls the readings rest on.
         longest: The longest that any request was waited for, in seconds.
+        set_aside: How many rows are no evidence, as a "label", in a "spell" or while "cold".
         repeats: The rows that repeat an earlier request, and count as evidence.
         explained: The share of slow and failed requests of which the repeats say something.
-        sticky: The share of slow and failed requests that would be so again, where that is known.
-        in_spells, on_labels, cold: The rows that were set aside for each of those reasons.
+        again: The chance that such a request is slow or fails on the next attempt too.
     """
 
     cautious: Model
     hopeful: Model
     calls: int
     longest: float
+    set_aside: Mapping[str, int]
     repeats: int = 0
     explained: float = 0.0
-    sticky: float | None = None
-    in_spells: int = 0
-    on_labels: int = 0
-    cold: int = 0
+    again: float | None = None
+
+
+class _Fit(NamedTuple):
+    """The share of all traffic in each kind and bin, and in each bin that no repeat explains."""
+
+    bins: Bins
+    cautious: Floats
+    likely: Floats
+    unexplained: Floats
+    repeats: int
 
 
 def weigh(traffic: Traffic, backoff: float = 0.0) -> Evidence:
     rows = traffic.rows
     if not np.isnan(rows["time"]).all() and not (np.diff(rows["time"]) >= 0).all():
-        rows = rows[rows["time"].argsort(kind="stable")]
+        rows = rows.take(rows["time"].argsort(kind="stable"))
     waits = rows["ms"][rows["outcome"] != FAILED] / 1000
     longest = float(min(np.nanmax(np.append(waits, 0.001)), LONGEST))
     group, first = _grouped(rows["key"])
-    sizes = np.bincount(group)[group]
-    label = rows["vague"] & (sizes > min(LABEL_ROWS, max(LABEL_SHARE * len(rows), 1)))
-    label &= rows["key"] != 0
-    repeated = (sizes > 1) & (rows["key"] != 0) & ~label
-    tied = traffic.is_attempt_log or _only_failures_repeat(rows, group, repeated)
+    sizes, keyed = np.bincount(group)[group], rows["key"] != 0
+    label = keyed & rows["vague"] & (sizes > min(LABEL_ROWS, max(LABEL_SHARE * len(rows), 1)))
+    keyed &= ~label
+    aside = {"label": int(label.sum()) * (not traffic.is_histogram), "spell": 0, "cold": 0}
+    tied = traffic.is_attempt_log or (keyed.all() and _only_failures_repeat(rows, group))
     calls = round(rows["weight"][first if tied else slice(None)].sum())
-    aside = {"on_labels": int(label.sum())}
 
-    if (repeated & ~first).sum() >= FEWEST_REPEATS:
+    found = None
+    if (repeats := int((keyed & ~first).sum())) >= FEWEST_REPEATS:
         bins = bins_of(rows, FITTED_BINS)
         if tied:
-            cautious, likely = fit(bins, group, bins.of_row, rows["ms"] / 1000)
-            unexplained, repeats = np.zeros(len(bins)), int((~first).sum())
+            kinds = fit(bins, group, bins.of_row, rows["ms"] / 1000)
+            found = _Fit(bins, *kinds, np.zeros(len(bins)), repeats)
         else:
             spell = _spells(rows, bins, group)
-            cold = _cold(bins, repeated & ~spell, first)
-            aside |= {"in_spells": int(spell.sum()), "cold": int(cold.sum())}
-            usable = (rows["key"] != 0) & ~label & ~spell & ~cold
-            repeated = usable & (np.bincount(group, usable)[group] > 1)
-            group, first = _grouped(group[repeated])
-            if (repeats := int((~first).sum())) >= FEWEST_REPEATS:
-                cautious, likely = fit(bins, group, bins.of_row[repeated], None)
-                covered = _covered(rows, bins, repeated, usable & ~repeated) / len(rows)
-                scale = covered / np.maximum(fitted := likely.sum(axis=0), 1e-12) * (fitted > 1e-12)
-                cautious, likely = cautious * scale, likely * scale
-                unexplained = _histogram(bins, slice(None)) / len(rows) - likely.sum(axis=0)
-        if repeats >= FEWEST_REPEATS:
-            explained, sticky = _summary(bins, likely, unexplained)
-            models = _models(bins, cautious, likely, unexplained, backoff)
-            return Evidence(*models, calls, longest, repeats, explained, sticky, **aside)
+            cold = _cold(bins, keyed & (sizes > 1) & ~spell, first)
+            aside |= {"spell": int(spell.sum()), "cold": int(cold.sum())}
+            found = _from_repeats(rows, bins, group, keyed & ~spell & ~cold)
+    if found and (summary := _summary(found))[0] >= LEAST_EXPLAINED:
+        return Evidence(*_models(found, backoff), calls, longest, aside, found.repeats, *summary)
 
     rows = rows[first] if tied else rows
     bins = bins_of(rows, FINE_BINS)
     shares = np.bincount(bins.of_row, rows["weight"], len(bins)) / rows["weight"].sum()
     nothing = np.zeros((0, len(bins)))
-    return Evidence(*_models(bins, nothing, nothing, shares, backoff), calls, longest, **aside)
+    return Evidence(
+        *_models(_Fit(bins, nothing, nothing, shares, 0), backoff), calls, longest, aside
+    )
+
+
+def _from_repeats(rows: Rows, bins: Bins, group: Ints, usable: Mask) -> _Fit | None:
+    repeated = usable & (np.bincount(group, usable)[group] > 1)
+    present = np.bincount(group, repeated) > 0
+    if (repeats := int(repeated.sum() - present.sum())) < FEWEST_REPEATS:
+        return None
+    group = (present.cumsum() - 1)[group[repeated]]
+    cautious, likely = fit(bins, group, bins.of_row[repeated], None)
+    covered = _covered(rows, bins, repeated, usable & ~repeated) / len(rows)
+    scale = covered / np.maximum(fitted := likely.sum(axis=0), 1e-12) * (fitted > 1e-12)
+    unexplained = _histogram(bins, slice(None)) / len(rows) - fitted * scale
+    return _Fit(bins, cautious * scale, likely * scale, np.maximum(unexplained, 0), repeats)
 
 
 def _grouped(keys: Ints) -> tuple[Ints, Mask]:
@@ -100,14 +116,13 @@ def _grouped(keys: Ints) -> tuple[Ints, Mask]:
     return (first.cumsum() - 1)[firsts][group], first
 
 
-def _only_failures_repeat(rows: Rows, group: Ints, repeated: Mask) -> bool:
+def _only_failures_repeat(rows: Rows, group: Ints) -> bool:
     """Whether the repeats are a client's retries, which makes each key one call."""
-    followed = repeated & ~_grouped(group[::-1])[1][::-1] if rows["outcome"].any() else None
-    if followed is None or not followed.any() or not rows["key"].all():
-        return False
-    return bool(
-        (rows["outcome"][followed] == ANSWERED).mean() < 0.02 < (rows["outcome"] == ANSWERED).mean()
-    )
+    last = np.zeros(group.max() + 1, np.int64)
+    np.maximum.at(last, group, np.arange(len(rows)))
+    answered = rows["outcome"] == ANSWERED
+    followed = len(rows) - len(last)
+    return bool(answered.sum() - answered[last].sum() < 0.02 * followed and answered.mean() > 0.1)
 
 
 def _spells(rows: Rows, bins: Bins, group: Ints) -> Mask:
@@ -115,12 +130,16 @@ def _spells(rows: Rows, bins: Bins, group: Ints) -> Mask:
     fresh = np.ones(len(rows), bool)
     if group.max() >= 10:
         fresh[1:] = (group[1:] != group[:-1]) | (rows["key"][1:] == 0)
-    # A log that is written as requests end closes with a run of slow ones, which is no spell.
-    if not np.isnan(starts := rows["time"] - rows["ms"] / 1000).all():
-        closing = rows["time"] > np.nanmax(starts) + 1e-3
-        fresh &= ~closing | (closing.mean() > 0.05)
+    # A log that is written as requests end closes with a run of slow ones. That is no spell,
+    # unless one leads into it. Times may be in whole seconds.
+    starts = np.nan_to_num(rows["time"] - rows["ms"] / 1000)
+    closing = int(rows["time"].searchsorted(np.floor(starts.max())))
+    if closing < 0.85 * len(rows):
+        closing = len(rows)
+    fresh[closing:] = False
     spell = np.zeros(len(rows), bool)
     spell[fresh] = in_spells(bins.of_row[fresh], bins.seconds, bins.answers)
+    spell[closing:] = spell[:closing][-16:].mean() > 0.25
     return spell
 
 
@@ -136,7 +155,7 @@ def _cold(bins: Bins, repeated: Mask, first: Mask) -> Mask:
     cold = (firsts > 1.5 * expected + 4 * np.sqrt(expected) + 3) & (
         later.cumsum() > later.sum() / 2
     )
-    return cold[bins.of_row] & first
+    return np.asarray(cold[bins.of_row] & first)
 
 
 def _covered(rows: Rows, bins: Bins, repeated: Mask, single: Mask) -> Floats:
@@ -150,23 +169,23 @@ def _covered(rows: Rows, bins: Bins, repeated: Mask, single: Mask) -> Floats:
     seen, once = _histogram(bins, repeated), _histogram(bins, single & known[route])
     alike = (seen + np.sqrt(Z2 * seen * (1 + seen.sum() / max(once.sum(), 1)))) / seen.sum()
     as_slow = seen[::-1].cumsum()[::-1]
-    return seen + np.minimum(once, alike * once.sum()) * as_slow / (as_slow + Z2)
+    return np.asarray(seen + np.minimum(once, alike * once.sum()) * as_slow / (as_slow + Z2))
 
 
-def _summary(bins: Bins, likely: Floats, unexplained: Floats) -> tuple[float, float | None]:
+def _summary(found: _Fit) -> tuple[float, float | None]:
+    bins, _, likely, unexplained, _ = found
     shares = likely.sum(axis=0) + unexplained
     quick = bins.seconds[shares.cumsum().searchsorted(0.25)]
     bad = (bins.seconds > 2 * quick + SLACK) | (np.arange(len(bins)) >= bins.answers)
     if (known := likely[:, bad].sum()) < 1e-6:
         return (0.0 if shares[bad].sum() > 1e-6 else float(likely.sum())), None
-    # Of two attempts at a request, the second is bad if the first was: by chance, or for good.
     twice = (likely[:, bad].sum(axis=1) ** 2 / np.maximum(likely.sum(axis=1), 1e-300)).sum()
     return min(float(known / shares[bad].sum()), 1.0), float(twice / known)
 
 
-def _models(
-    bins: Bins, cautious: Floats, likely: Floats, unexplained: Floats, backoff: float
-) -> tuple[Model, Model]:
+def _models(found: _Fit, backoff: float) -> tuple[Model, Model]:
+    bins, cautious, likely, unexplained, _ = found
+
     def model(kinds: Floats) -> Model:
         kinds = kinds[kinds.sum(axis=1) > 1e-9]
         shares = kinds.sum(axis=1) / kinds.sum()
@@ -180,7 +199,6 @@ def _models(
         )
         return Model(usual, backoff, faultier, 0.0 if bins.exact else STEP)
 
-    unexplained = np.maximum(unexplained, 0)
     # If it is transient, it may strike any request.
     hopeful = likely + np.outer(likely.sum(axis=1) / (likely.sum() or 1), unexplained)
     return (

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from onbudget.core.errors import ConfigError
 from onbudget.planner.readers import attempts, prometheus
 from onbudget.planner.readers.formats import reader_for
-from onbudget.planner.readers.row import CUT, FAILED, UNITS, Row
+from onbudget.planner.readers.row import CUT, FAILED, LEFT, UNITS, Row
 from onbudget.planner.readers.source import Reading, open_source
 from onbudget.planner.readers.table import listed
-from onbudget.planner.traffic.routes import Routes, is_one_request, is_particular, route_name
+from onbudget.planner.traffic.routes import Routes, is_vague, route_name
 
 MAX_ROWS = 50_000_000
 LONGEST_MS = 30 * 86_400_000
@@ -89,7 +89,7 @@ class Traffic:
         """`wanted` is a route as we list it, or any URL of it. Method and host may be left out."""
         first, _, rest = wanted.strip().partition(" ")
         method, url = (first, rest) if rest and first.isalpha() else ("", wanted)
-        method, target = method.upper(), route_name("", url.partition("?")[0])
+        method, target = method.upper(), route_name("", url)
         names = list(self.route_sizes())
 
         def fits(name: str) -> bool:
@@ -113,7 +113,8 @@ def read_traffic(paths: Sequence[str], reading: Reading | None = None) -> Traffi
     if reading.unit not in (None, *UNITS):
         raise ConfigError(f"--unit {reading.unit!r:.60} is not one of ns, us, ms and s.")
     # An array grows in place, where joining batches would need twice the memory.
-    packed, routes, formats = array("b"), Routes(), {}
+    packed, routes = array("b"), Routes()
+    formats: dict[str, None] = {}
     for path in paths:
         with open_source(path, reading) as source:
             if not source.first_lines and not any(line.strip() for line in source.lines()):
@@ -130,6 +131,8 @@ def read_traffic(paths: Sequence[str], reading: Reading | None = None) -> Traffi
     skipped = {why: count for why, count in reading.skipped.most_common() if count}
     traffic = Traffic(np.frombuffer(packed, ROW), list(routes.numbers), list(formats), skipped)
     _check(traffic, reading, ", ".join(paths[:3]))
+    if not (traffic.is_histogram or traffic.is_attempt_log):
+        _mark_cut_off(traffic.rows)
     return traffic
 
 
@@ -152,8 +155,23 @@ def _check(traffic: Traffic, reading: Reading, names: str) -> None:
         raise ConfigError(f"--key {reading.key}: no request has such a field ({formats}).")
 
 
+def _mark_cut_off(rows: Rows) -> None:
+    """A timeout that the log does not name still shows, as a pile of rows at the longest time."""
+    ms, outcome = rows["ms"], rows["outcome"]
+    longest = np.nanmax(ms)
+    pile = ms >= 0.98 * longest
+    if longest < 50 or not 10 <= pile.sum() < len(rows) / 2:
+        return
+    if (outcome[pile] == FAILED).mean() > 0.5:
+        outcome[pile & (outcome == FAILED)] = CUT
+    # With no sign of failure, the pile must stand where a spread of times breaks off.
+    elif not outcome.any() and len(np.unique(shoulder := ms[~pile & (ms > 0.8 * longest)])) > 2:
+        outcome[pile & (pile.sum() > len(shoulder))] = LEFT
+
+
 def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while batch := list(islice(rows, 4096)):
+    # Few enough that they are freed before the garbage collector looks at them.
+    while batch := list(islice(rows, 512)):
         yield batch
 
 
@@ -161,27 +179,22 @@ def _pack(batch: list[Row], routes: Routes, reading: Reading) -> Rows:
     ms, outcomes, times, methods, urls, keys, weights = zip(*batch, strict=True)
     rows = np.zeros(len(batch), ROW)
     rows["ms"], rows["outcome"], rows["time"], rows["weight"] = ms, outcomes, times, weights
-    rows["route"] = routes.number(methods, urls)
-    if (
-        reading.key == "url"
-    ):  # The user's word that each URL is one request, whatever it looks like.
-        rows["key"] = [
-            hash(each) if each[1].strip() else 0 for each in zip(methods, urls, strict=True)
-        ]
-    elif reading.key or any(keys):
+    rows["route"], methods, is_request, vague = zip(*routes.shapes(methods, urls), strict=True)
+    if reading.key and reading.key != "url":
+        rows["key"], rows["vague"] = list(map(_hash, keys)), list(map(is_vague, keys))
+    elif not reading.key and any(keys):  # The reader knows which rows are one request.
         rows["key"] = list(map(_hash, keys))
-        if reading.key:
-            rows["vague"] = [not is_particular(key) for key in keys]
     else:
-        pairs = zip(methods, urls, strict=True)
-        rows["key"] = [hash(pair) if is_one_request(*pair) else 0 for pair in pairs]
-        rows["vague"] = [not is_particular(url) for url in urls]
+        rows["key"] = list(map(hash, zip(methods, urls, strict=True)))
+        # `--key url` is the user's word that each URL is one request, whatever it looks like.
+        rows["key"] *= [bool(url.strip()) for url in urls] if reading.key else is_request
+        rows["vague"] = False if reading.key else vague
     untimed = ~((rows["ms"] >= 0) & (rows["ms"] <= LONGEST_MS))
     failed = (rows["outcome"] == FAILED) | (rows["outcome"] == CUT)
     rows["ms"][untimed] = math.nan
     reading.skipped["with no duration"] += int((untimed & ~failed).sum())
     reading.skipped["failed with no duration (planned as lost)"] += int((untimed & failed).sum())
-    return rows[~untimed | failed]
+    return rows.compress(~untimed | failed)
 
 
 def _hash(key: str) -> int:

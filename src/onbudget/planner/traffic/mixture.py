@@ -44,7 +44,7 @@ def fit(bins: Bins, group: Ints, ended: Ints, waited: Floats | None) -> tuple[Fl
     usual[-1] += groups.requests @ groups.outlasted.sum(axis=1) * 10
     leak = np.triu(np.tile(usual / usual.sum(), (len(bins), 1)))
     chances = np.eye(len(bins)) + 0.02 * leak
-    shares = np.bincount(groups.best, groups.requests, len(bins)) + 1e-3
+    shares = np.bincount(groups.best, groups.requests, len(bins)).astype(float) + 1e-3
     sizes = groups.seen.sum(axis=1)
     if waited is None and groups.rows[sizes >= 4].sum() > groups.rows.sum() / 2:
         # Longer runs can show requests that are quick at best, but more often slow than others.

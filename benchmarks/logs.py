@@ -1,0 +1,98 @@
+"""How long `onbudget plan` takes over large logs, and how much memory.
+
+    python -m benchmarks.logs [--rows 1000000] [--formats nginx,csv,jsonl,k6]
+    python -m benchmarks.logs --picture docs/plan.svg
+
+Each figure is one run of the whole command, in a process of its own.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+SLO = "success=99.5%,p90=250ms"
+LINES = {
+    "nginx": '10.0.0.7 - - [{clock} +0000] "GET {url} HTTP/1.1" {status} 512 "-" '
+    '"Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/140.0" {seconds:.3f}',
+    "csv": "{time:.3f},GET,{url},{status},{ms:.2f}",
+    "jsonl": '{{"time":{time:.3f},"method":"GET","url":"{url}","status":{status},'
+    '"latency_ms":{ms:.2f}}}',
+    "k6": '{{"metric":"http_req_duration","type":"Point","data":{{"time":"{iso}Z","value":{ms:.3f},'
+    '"tags":{{"method":"GET","status":"{status}","url":"http://shop{url}"}}}}}}',
+}
+
+
+def write_log(path, form, rows):
+    """A shop where one item in twenty is always slow, and any attempt may stall or fail."""
+    rng = random.Random(1)
+    with open(path, "w") as file:
+        file.write("time,method,url,status,latency_ms\n" if form == "csv" else "")
+        for row in range(rows):
+            item, now = rng.randrange(rows // 5), 1_780_000_000 + row / 500
+            if row % 500 == 0:
+                clock = time.strftime("%d/%b/%Y:%H:%M:%S", time.gmtime(now))
+                iso = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
+            seconds = (0.6 if item % 20 == 0 else 0.03) * rng.lognormvariate(0, 0.3)
+            seconds += 2 * rng.lognormvariate(0, 0.15) * (rng.random() < 0.08)
+            line = LINES[form].format(
+                url=f"/items/{item}{('', '/reviews', '/stock?depot=3')[item % 3]}",
+                status=503 if rng.random() < 0.005 else 200,
+                seconds=seconds,
+                ms=seconds * 1000,
+                time=now,
+                clock=clock,
+                iso=f"{iso}.{row % 500 * 2:03}",
+            )
+            file.write(line + "\n")
+
+
+def measure(path):
+    command = [sys.executable, "-m", "onbudget", "plan", str(path), "--slo", SLO, "--json"]
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - began, peak / 1e6, json.loads(output)
+
+
+def draw(log, path):
+    from onbudget.planner.slo import parse_slo
+    from onbudget.planner.traffic.advice import advise
+    from onbudget.planner.traffic.charts import picture
+    from onbudget.planner.traffic.log import read_traffic
+
+    write_log(log, "nginx", 50_000)
+    advice = advise(read_traffic([str(log)]), parse_slo("success=99.5%,p90=200ms,p99=1500ms"))
+    path.write_text(picture(advice, with_trade_off=False), "utf-8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--formats", default=",".join(LINES))
+    parser.add_argument("--picture", type=Path, help="Draw the plan for a small log instead.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        if options.picture:
+            draw(log, options.picture)
+            return
+        for form in options.formats.split(","):
+            write_log(log, form, options.rows)
+            seconds, megabytes, plan = measure(log)
+            assert plan["observed"]["requests"] == options.rows
+            print(
+                f"{form:6} {options.rows:,} rows, {log.stat().st_size / 1e6:,.0f} MB: "
+                f"{seconds:.1f} s, peak {megabytes:.0f} MB, ladder {plan['timeouts_ms']}"
+            )
+
+
+if __name__ == "__main__":
+    main()
