@@ -104,9 +104,13 @@ class Call:
         attempt.header_limit = self.header_limit
         self.attempts.append(attempt)
         if rungs := self.policy.timeouts:
-            attempt.at = attempt.latest = min(now + sum(rungs[made:]), self.ends)
+            if (latest := now + sum(rungs[made:])) < self.ends:
+                attempt.at = attempt.latest = latest
             rung = now + rungs[made]
-            if not (self.policy.hedge or self._obstacle(attempt, now, rung + self._pause(attempt))):
+            # The pause is drawn only if it could matter: nearly every call ends before its rung.
+            tight = self.ends - rung < self.policy.backoff * (1 << min(made, 32)) + SHORTEST_ATTEMPT
+            resume = rung + self._pause(attempt) if tight else rung
+            if not (self.policy.hedge or self._obstacle(attempt, now, resume)):
                 attempt.at = rung
             attempt.budget = attempt.at - now
         return attempt
@@ -188,7 +192,7 @@ class Call:
             return "attempts"
         if self.repeat in ("unsent", "never") and (failure is None or failure.sent):
             return "write" if self.repeat == "unsent" else "body"
-        if any(call.forbids_repeat() for call in tuple(attempt.troubled or ())):
+        if attempt.troubled and any(call.forbids_repeat() for call in tuple(attempt.troubled)):
             return "below"
         if self.ends - resume < SHORTEST_ATTEMPT - TICK:
             return self.ends_by

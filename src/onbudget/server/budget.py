@@ -20,6 +20,7 @@ WATCH_AFTER = 0.01
 WATCH_WRITE_AFTER = 0.25
 """A write is watched only to learn whether callers are giving up, as they do in an overload."""
 THREAD_POLL = 0.02
+WIND_DOWN = 0.5
 
 
 class BudgetLayer:
@@ -62,12 +63,13 @@ class Budget(deadline.Interruption):
         "_alarm",
         "_alarms",
         "_answering",
+        "_hearing",
         "_inbox",
+        "_listeners",
         "_overrun",
         "_receive",
         "_scope",
         "_send",
-        "_started",
         "_timing",
         "_visit",
         "_waiting_since",
@@ -101,9 +103,10 @@ class Budget(deadline.Interruption):
         self.status: int | None = None
         self.left_at_answer = 0.0
         self._timing = True
+        self._listeners = 0
         self._waiting_since: float | None = None
         self._inbox: Inbox | None = None
-        self._started: asyncio.Event | None = None
+        self._hearing: asyncio.Event | None = None
         self._answering: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
         watch_at = now + (WATCH_AFTER if self.is_read else WATCH_WRITE_AFTER)
@@ -118,14 +121,21 @@ class Budget(deadline.Interruption):
         inbox = self._inbox = self._inbox or Inbox(self._receive)
         if not inbox.body_read and not self.is_read:
             return await self._receive_body(inbox)
-        message = await inbox.get()
-        if message["type"] == "http.disconnect" and self._timing:
-            self._caller_left()
-            if not self.is_read:
-                # Some frameworks cancel the handler on a disconnect, so a write hears of it later.
-                self._started = self._started or asyncio.Event()
-                await self._started.wait()
-        return message
+        self._listeners += 1
+        try:
+            message = await inbox.get()
+            if message["type"] == "http.disconnect" and self._timing:
+                self._caller_left()
+                if not self.is_read:
+                    # Django cancels its view on a disconnect, so a write hears of it later.
+                    await self._may_hear().wait()
+            return message
+        finally:
+            self._listeners -= 1
+
+    def _may_hear(self) -> asyncio.Event:
+        self._hearing = self._hearing or asyncio.Event()
+        return self._hearing
 
     async def _receive_body(self, inbox: Inbox) -> Message:
         """The clock stands still while we wait for the caller. `read_timeout` bounds that."""
@@ -154,8 +164,8 @@ class Budget(deadline.Interruption):
         self._timing = False
         self._alarms.cancel(self._alarm)
         self.deadline.lift()
-        if self._started is not None:
-            self._started.set()
+        if self._hearing is not None:
+            self._hearing.set()
         if self._visit.on_answer is not None:
             self._visit.on_answer(self)
 
@@ -203,11 +213,18 @@ class Budget(deadline.Interruption):
             self._alarm = self._alarms.set(self.deadline.at, self._cancel)
 
     def _cancel(self) -> None:
-        # Cancelling the wait would not stop the thread. It would only free its slot too early.
-        if waits_for_thread(self.task):
-            self._alarm = self._alarms.set(self._alarms.clock() + THREAD_POLL, self._cancel)
+        if self._listeners and not self._may_hear().is_set():
+            # An app that listens for a disconnect stops its handler itself. Were Django
+            # cancelled instead, it would leave its view running in a task of its own.
+            self._may_hear().set()
+            later = WIND_DOWN
+        elif waits_for_thread(self.task):
+            # Cancelling the wait would not stop the thread, but only free its slot too early.
+            later = THREAD_POLL
         else:
             self.strike()
+            return
+        self._alarm = self._alarms.set(self._alarms.clock() + later, self._cancel)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self._alarms.loop.create_task(work, context=contextvars.Context())

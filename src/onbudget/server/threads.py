@@ -7,6 +7,7 @@ from typing import Any
 _THREAD_WAITS = (
     "AsyncIOBackend.run_sync_in_worker_thread",  # Starlette, FastAPI
     "SyncToAsync.__call__",  # Django
+    "ThreadSensitiveContext.__aexit__",
     "_run_sync_asyncio",  # Litestar
     "WSGIResponder.__call__",  # WSGI apps, through a2wsgi
     "to_thread",

@@ -1,0 +1,12 @@
+"""`make bench` runs the side-by-side comparisons. `make bench ARGS="overload soak"` runs others."""
+
+import subprocess
+import sys
+
+SIDE_BY_SIDE = ["calls", "clients", "server", "scenarios", "leaks"]
+
+statuses = [
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode
+    for name in sys.argv[1:] or SIDE_BY_SIDE
+]
+sys.exit(any(statuses))
