@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from onbudget.core.bucket import Bucket
-from onbudget.stores import folders, redis_limits, redis_link, shared_buckets
+from onbudget.stores import folders, redis_limits, shared_buckets
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Record, StoreError
 from onbudget.stores.redis_keys import RedisKeys
@@ -20,6 +20,10 @@ from onbudget.stores.sqlite_keys import FILE, SqliteKeys
 from tests.conftest import eventually
 from tests.stores.calls import Handler, call, until
 from tests.stores.test_contract import CREATED, bid
+
+
+def logged(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "onbudget.store"]
 
 
 def execute(file, statement):
@@ -56,7 +60,7 @@ async def test_a_damaged_store_refuses_keyed_writes_and_is_left_alone(
     for key in ("old", "new", "newer"):
         assert (await call(app, key=key)).problem == (503, "store_unavailable")
     assert ((await call(app)).status, handler.runs) == (201, 2)
-    [line] = caplog.messages
+    [line] = logged(caplog)
     assert cause in line
     assert str(file) in line
     assert file.read_bytes() == damaged
@@ -128,7 +132,7 @@ async def test_limits_carry_on_where_they_cannot_be_shared(guard, tmp_path, monk
     monkeypatch.setattr(shared_buckets, "table_file", lambda _: tmp_path / "missing" / "table")
     app = guard(Handler(), rate=0.001)
     assert [(await call(app)).status for _ in range(2)] == [201, 429]
-    [line] = caplog.messages
+    [line] = logged(caplog)
     assert "missing" in line
 
 
@@ -143,10 +147,13 @@ def limit_keys(server):
     return [key for key in server.client.keys("*:limit:*") if not key.endswith(probe)]
 
 
-async def test_while_redis_hangs_limits_go_on_from_its_state_and_settle_up(on_redis, own_redis):
+async def test_while_redis_hangs_limits_go_on_from_its_state_and_settle_up(
+    on_redis, own_redis, monkeypatch
+):
+    monkeypatch.setattr(redis_limits, "PATIENCE", 20)
     app = on_redis(Handler(), rate=0.001, burst=10)
     assert [(await call(app)).status for _ in range(4)] == [201] * 4
-    await asyncio.to_thread(eventually, lambda: limit_keys(own_redis))
+    monkeypatch.setattr(redis_limits, "PATIENCE", 0.008)
     with own_redis.paused():
         assert (await call(app)).status == 201
         # No request after the first waits at all.
@@ -169,8 +176,8 @@ async def test_while_redis_is_down_keyed_writes_get_503_and_the_rest_goes_on(
         assert (await call(app, key=key)).problem == (503, "store_unavailable")
         assert (await call(app)).status == 201
     assert handler.runs == 4
-    await asyncio.to_thread(eventually, lambda: len(caplog.messages) >= 2)
-    assert sorted(line.split()[0] for line in caplog.messages) == ["Each", "Writes"]
+    await asyncio.to_thread(eventually, lambda: len(logged(caplog)) >= 2)
+    assert sorted(line.split()[0] for line in logged(caplog)) == ["Each", "Writes"]
 
     own_redis.start()  # With no scripts, and the records of its append-only file.
     assert (await call(app, key="before")).replayed
@@ -184,8 +191,7 @@ async def test_while_redis_is_down_keyed_writes_get_503_and_the_rest_goes_on(
     await until(limits_are_shared_again)
 
 
-async def test_a_hung_redis_loses_no_response_and_uses_up_no_key(on_redis, own_redis, monkeypatch):
-    monkeypatch.setattr(redis_link, "TIMEOUT", 0.3)
+async def test_a_hung_redis_loses_no_response_and_uses_up_no_key(on_redis, own_redis):
     app, other = on_redis(handler := Handler()), on_redis(handler)
     await call(other, key="warm")
     running = await handler.hold(call(app, key="ran"))
@@ -227,7 +233,7 @@ async def test_scripts_survive_a_flush_use_redis_clock_and_set_expiries(
     keys = own_redis.client.keys()
     assert {key.split(b":")[2] for key in keys} == {b"key", b"limit", b"void"}
     assert all(own_redis.client.pttl(key) != -1 for key in keys)
-    assert not caplog.messages
+    assert not logged(caplog)
 
 
 async def test_a_newer_record_in_redis_is_refused_and_blocks_no_other(on_redis, own_redis, caplog):

@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from onbudget import CircuitOpen, Middleware
 from onbudget.server.fingerprint import read_key
+from tests.conftest import eventually
 from tests.stores.calls import Handler, call
 
 TRANSACTION = {"POST /orders": {"transaction": True}}
@@ -264,6 +265,7 @@ async def test_a_thread_holds_its_key_past_overrun(guard):
     app = guard(inner, budget=0.5, overrun=0.01, routes=TRANSACTION)
     await call(app, "POST /warm-up", key="warm")
     first = asyncio.create_task(call(app, key="k"))
+    await asyncio.to_thread(eventually, lambda: runs)
     await asyncio.sleep(0.3)
     assert (await call(app, key="k")).status in (409, 504)
     gate.set()

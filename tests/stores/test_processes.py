@@ -180,7 +180,7 @@ def test_no_file_is_written_before_a_key_and_a_full_disk_loses_none(serve, tmp_p
     assert [order(server.url, key).status_code for key in "aab"] == [503] * 3
     assert order(server.url).status_code == 200
     assert store.read_bytes() == before
-    assert server.log.count("Idempotency-Key") == 1
+    assert server.log.count(" ERROR ") == 1
     assert "keys.sqlite: disk I/O error" in server.log
 
     httpx2.get(f"{server.url}/disk/0")
@@ -198,7 +198,7 @@ def test_a_read_only_folder_refuses_keyed_writes_alone(serve, tmp_path):
         folder.touch()
     server = serve("shop:bare", toml=f'[server]\nstore_dir = "{folder}"\nrate = 1000')
     assert [order(server.url, key).status_code for key in ("a", "b", None)] == [503, 503, 200]
-    [line] = [line for line in server.log.splitlines() if "Idempotency-Key" in line]
+    [line] = [line for line in server.log.splitlines() if " ERROR " in line]
     assert "Errno" in line
 
 
