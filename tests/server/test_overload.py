@@ -24,7 +24,7 @@ async def burn(monkeypatch):
     return lambda seconds: burnt.__setitem__(0, burnt[0] + seconds)
 
 
-@pytest.fixture(params=["cpu", "cpu after a wait", "ten slots", "forty threads"])
+@pytest.fixture(params=["cpu", "cpu after a wait", "cpu in slices", "ten slots", "forty threads"])
 def bottleneck(request, burn):
     slots, seconds = (40, 0.2) if request.param == "forty threads" else (10, 0.05)
     pool = asyncio.Semaphore(slots)
@@ -32,7 +32,11 @@ def bottleneck(request, burn):
     async def work():
         if request.param == "cpu after a wait":
             await asyncio.sleep(0.01)
-        if request.param.startswith("cpu"):
+        if request.param == "cpu in slices":  # As when a handler calls a dependency.
+            for step in range(10):
+                burn(0.0005)
+                await asyncio.sleep(0.02 if step == 5 else 0)
+        elif request.param.startswith("cpu"):
             burn(0.005)
         else:
             async with pool:
@@ -103,6 +107,15 @@ async def test_a_mild_overload_is_caught_too(bottleneck, method):
 async def test_nothing_is_shed_at_seventy_percent_with_or_without_a_pause(bottleneck, burn):
     asyncio.get_running_loop().call_later(5, burn, 0.4)
     assert shed(await offer(service(bottleneck), (140, 10))) == []
+
+
+async def test_callers_that_wait_their_turn_are_not_an_overload(bottleneck):
+    app = service(bottleneck)
+
+    async def in_turn():
+        return [(await Caller(app)).status for _ in range(15)]
+
+    assert await asyncio.gather(*(in_turn() for _ in range(50))) == [[200] * 15] * 50
 
 
 async def test_slow_is_not_overloaded():

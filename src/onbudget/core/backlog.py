@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable
 
 TICK_EVERY = 0.01
+PUNCTUAL = 0.002
 LATE = 0.04
 TARGET = 0.08
 """The length that a turn of the loop is held to. A new connection needs several turns."""
@@ -39,6 +40,8 @@ class Backlog:
 
     def __init__(self, now: float) -> None:
         self.due = now
+        self.last_idle = now
+        """When the loop last had time to spare."""
         self.allowance = math.inf
         self._admitted = 0
         self._used: dict[Hashable, float] = {}
@@ -59,6 +62,8 @@ class Backlog:
 
     def tick(self, now: float) -> None:
         lag = now - self.due
+        if lag < PUNCTUAL:
+            self.last_idle = now
         if self.allowance == math.inf:
             self._observe(lag, now)
         elif now - self._last_refusal > CALM_AFTER:

@@ -8,11 +8,12 @@ quicker. If it does not, the alarm was false, and the limit is dropped.
 import math
 from collections import deque
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 WINDOW = 0.06
 SAMPLES = 8
+SMOOTHING = 0.4
 QUEUE_TIME = 0.1
 """The wait that is left in the queue, so that the pool never runs dry."""
 GROWTH = 0.3
@@ -28,6 +29,7 @@ class _Window(NamedTuple):
     answers: float
     """Both are for each second."""
     worn_out: bool
+    in_flight: int
 
 
 class Congestion:
@@ -38,12 +40,13 @@ class Congestion:
         self.limit = math.inf
         self.unhindered = math.inf
         """How long the quickest requests take when there is no queue."""
+        self._throughput = 0.0
         self._spread = 0.0  # How much longer than that the average one takes.
         self._latencies: list[float] = []
         self._patience: list[float] = []
         self._arrived = 0
         self._opened = self._limited_since = self._last_refusal = -math.inf
-        self._recent: deque[_Window] = deque(maxlen=4)
+        self._recent: deque[_Window] = deque(maxlen=16)
         self._doubts = 0
 
     def admits(self, now: float) -> bool:
@@ -59,7 +62,8 @@ class Congestion:
         if len(self._patience) < 1000:
             self._patience.append(after)
 
-    def answered(self, latency: float, now: float) -> None:
+    def answered(self, latency: float, now: float, busy_for: float) -> None:
+        """`busy_for` is how long the event loop has had no time to spare."""
         if not self._latencies and now - self._opened > 5:  # The lane has been quiet.
             self._opened, self._arrived = now, 0
             self._patience.clear()
@@ -68,25 +72,29 @@ class Congestion:
         # A limit is judged over a whole round of the requests that it admits.
         window = WINDOW if self.limit == math.inf else max(WINDOW, min(latency, 1.0))
         if now - self._opened >= window and len(self._latencies) >= SAMPLES:
-            self._close_window(now)
+            self._close_window(now, busy_for)
 
-    def _close_window(self, now: float) -> None:
+    def _close_window(self, now: float, busy_for: float) -> None:
         latencies = sorted(self._latencies)
         # Not the very quickest: that may be a cache hit, which never joined the queue.
         quickest = latencies[len(latencies) // 10]
         length = now - self._opened
         throughput, worn_out = len(latencies) / length, self._worn_out(quickest)
-        self._recent.append(_Window(now, quickest, self._arrived / length, throughput, worn_out))
+        self._recent.append(
+            _Window(now, quickest, self._arrived / length, throughput, worn_out, self.in_flight)
+        )
+        # Answers come in waves, and a limit that followed each one would make the waves higher.
+        self._throughput += (throughput - self._throughput) * min(length / SMOOTHING, 1)
         self.unhindered = min(self.unhindered, quickest)
         wait, allowed = quickest - self.unhindered, max(QUEUE_TIME, self.unhindered / 2)
         # Little's law: the requests in service, and those in a queue of the allowed length.
-        fitting = max(throughput * (self.unhindered + self._spread + allowed), 2.0)
+        fitting = max(self._throughput * (self.unhindered + self._spread + allowed), 2.0)
 
         if self.limit < math.inf:
             if wait < allowed / 2:  # The queue has run dry, so there is room for more.
-                fitting = max(fitting, self.limit + throughput * allowed / 4)
+                fitting = max(fitting, self.limit + self._throughput * allowed / 4)
             self._review(fitting, quickest, now, still_slow=wait > 2 * allowed)
-        elif wait > allowed and (self._growing() or self._giving_up()):
+        elif wait > allowed and (self._growing() or self._giving_up() or self._piling_up(busy_for)):
             self.limit, self._doubts = fitting, 0
             self._limited_since = self._last_refusal = now
         else:  # Slower for good, perhaps. Get used to it, over half a minute or so.
@@ -95,18 +103,26 @@ class Congestion:
         self._latencies, self._patience, self._arrived, self._opened = [], [], 0, now
 
     def _growing(self) -> bool:
-        steps = list(pairwise(self._recent))
+        steps = list(pairwise(list(self._recent)[-4:]))
         answers = [window.answers for _, window in steps]
         return (
             len(steps) == 3
             and all(b.quickest - a.quickest >= GROWTH * (b.end - a.end) for a, b in steps)
-            and sum(window.arrivals for _, window in steps) >= 1.3 * sum(answers)
+            # The median, since one burst of arrivals is a queue that will clear by itself.
+            and median(window.arrivals for _, window in steps) >= 1.3 * fmean(answers)
             # A full pool answers at a steady rate. After a step to slower, the rate is recovering.
             and answers[-1] <= 1.3 * answers[0]
         )
 
     def _giving_up(self) -> bool:
-        return sum(w.worn_out and w.arrivals >= w.answers for w in self._recent) >= 3
+        return sum(w.worn_out and w.arrivals >= w.answers for w in list(self._recent)[-4:]) >= 3
+
+    def _piling_up(self, busy_for: float) -> bool:
+        """Handlers that await often share the CPU in short turns, so the loop's lag stays low
+        while ever more of them are in flight. Callers that wait their turn keep the number flat."""
+        last = self._recent[-1]
+        earlier = [w.in_flight for w in self._recent if 0.5 <= last.end - w.end <= busy_for]
+        return bool(earlier) and (last.worn_out or last.in_flight > 1.2 * max(earlier) + 10)
 
     def _worn_out(self, quickest: float) -> bool:
         # A caller that hangs up sooner than anyone is answered is climbing a ladder of timeouts.

@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+from functools import partial
 
 from onbudget.core.alarms import Alarms, alarms
 from onbudget.core.backlog import Backlog
@@ -38,7 +39,7 @@ class OverloadLayer:
                 await send_problem(scope, send, 503, "overloaded", "The server is overloaded.")
                 return
             lane.in_flight += 1
-            visit.on_answer = lambda budget: _account(lane, budget)
+            visit.on_answer = partial(self._account, lane)
         self._running += 1
         lane.running += 1
         try:
@@ -74,14 +75,13 @@ class OverloadLayer:
                 self._backlog.due - now, self._tick, timers, context=contextvars.Context()
             )
 
-
-def _account(lane: Lane, budget: Budget) -> None:
-    lane.in_flight -= 1
-    now = budget.deadline.clock()
-    if budget.gave_up_at is not None:
-        lane.gave_up(budget.gave_up_at - budget.began)
-    elif budget.status is not None and budget.status >= 500:
-        lane.gave_up(now - budget.began)  # As when the pool's own timeout strikes.
-    # An error may be quick because it never reached the pool.
-    if budget.status is not None and budget.status < 400:
-        lane.answered(now - budget.began, now)
+    def _account(self, lane: Lane, budget: Budget) -> None:
+        lane.in_flight -= 1
+        now = budget.deadline.clock()
+        if budget.gave_up_at is not None:
+            lane.gave_up(budget.gave_up_at - budget.began)
+        elif budget.status is not None and budget.status >= 500:
+            lane.gave_up(now - budget.began)  # As when the pool's own timeout strikes.
+        # An error may be quick because it never reached the pool.
+        if budget.status is not None and budget.status < 400:
+            lane.answered(now - budget.began, now, now - self._backlog.last_idle)
