@@ -1,4 +1,7 @@
-"""Requests a second through each adapter, beside the bare library, in a closed loop."""
+"""Requests a second through each adapter, beside the bare library, in a closed loop.
+
+The first `RAMP` of each round, in which connections are opened, is not counted.
+"""
 
 import asyncio
 import time
@@ -19,17 +22,17 @@ from onbudget.client.requests import Session
 from onbudget.lab.load import allow_many_sockets
 from onbudget.lab.processes import Server
 
-SECONDS, ROUNDS = 0.5, 5
+RAMP, SECONDS, ROUNDS = 0.25, 0.5, 5
 
 
 async def per_second(get, at_once):
-    began = time.perf_counter()
+    began = time.perf_counter() + RAMP
 
     async def keep_asking():
         count = 0
         while time.perf_counter() < began + SECONDS:
             await get()
-            count += 1
+            count += time.perf_counter() > began
         return count
 
     counts = await asyncio.gather(*(keep_asking() for _ in range(at_once)))
@@ -37,13 +40,13 @@ async def per_second(get, at_once):
 
 
 async def per_second_in_threads(get, at_once):
-    began = time.perf_counter()
+    began = time.perf_counter() + RAMP
 
     def keep_asking(_):
         count = 0
         while time.perf_counter() < began + SECONDS:
             get()
-            count += 1
+            count += time.perf_counter() > began
         return count
 
     with ThreadPoolExecutor(at_once) as threads:

@@ -2,11 +2,11 @@
 
 import copy
 import socket
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import aiohttp
 from aiohttp.base_protocol import BaseProtocol
@@ -24,13 +24,14 @@ from onbudget.client.exchange import (
 )
 from onbudget.client.pool import keepalive_options
 from onbudget.client.work import AsyncWork, OwnErrors
-from onbudget.core.alarms import alarms
+from onbudget.core.alarms import alarms, clock
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.policy import Policy, Pool, outlasting
 from onbudget.core.wire import KEY_HEADER
 
 __all__ = ["ClientSession"]
 
+_RETIRES = "onbudget_retires"
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, ConnectionError)
 
@@ -60,9 +61,9 @@ with warnings.catch_warnings():
             # By itself, aiohttp would send a request again after a disconnect.
             self._retry_connection = False
 
-        async def _request(
+        def _request(
             self, *args: Any, policy: Policy | None = None, stream: bool = False, **options: Any
-        ) -> aiohttp.ClientResponse:
+        ) -> Coroutine[Any, Any, aiohttp.ClientResponse]:
             policy = self._caller.policy if policy is None else checked(policy)
             timeout = options.get("timeout", self._timeout)
             if not isinstance(timeout, aiohttp.ClientTimeout):
@@ -74,24 +75,22 @@ with warnings.catch_warnings():
             ):
                 policy = outlasting(policy, written)
             follows = options.get("allow_redirects", True)
-            journey = Journey(
-                self._caller, policy, alarms().clock, streamed=stream, follows=follows
-            )
+            journey = Journey(self._caller, policy, clock(), streamed=stream, follows=follows)
             theirs = options.get("middlewares")
             theirs = self._middlewares if theirs is None else theirs
             options["middlewares"] = (*(theirs or ()), partial(_hop, journey))
-            return await super()._request(*args, **options)
+            return super()._request(*args, **options)
 
         async def close(self) -> None:
             await super().close()
             await self._caller.aclose()
 
 
-async def _hop(
+def _hop(
     journey: Journey, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
+) -> Awaitable[aiohttp.ClientResponse]:
     exchange = _Exchange(journey, request, handler)
-    return await run_async(exchange.call, exchange, alarms())
+    return run_async(exchange.call, exchange, alarms())
 
 
 class _Exchange(Exchange[aiohttp.ClientResponse], AsyncWork[aiohttp.ClientResponse]):
@@ -122,14 +121,13 @@ class _Exchange(Exchange[aiohttp.ClientResponse], AsyncWork[aiohttp.ClientRespon
             response = await self._handler(request)
         finally:
             flight.reset(token)
-        if response.status != 101 and self.journey.reads_body(response.status):
+        whole = response.content.is_eof() and response.content.exception() is None
+        if not whole and response.status != 101 and self.journey.reads_body(response.status):
             await self._read(response, attempt)
         return response
 
     async def _read(self, response: aiohttp.ClientResponse, attempt: Attempt) -> None:
         """Wait for the whole body, and leave it where the user expects to find it."""
-        if response.content.is_eof() and response.content.exception() is None:
-            return
         attempt.enter("body")
         try:
             body = await response.content.read()
@@ -169,7 +167,6 @@ class _Connector(aiohttp.TCPConnector):
     def __init__(self, limits: Pool) -> None:
         options = keepalive_options(limits)
         self._limits = limits
-        self._retires: WeakKeyDictionary[object, float] = WeakKeyDictionary()
 
         def open_socket(address: Any) -> socket.socket:
             sock = socket.socket(*address[:3])
@@ -198,11 +195,9 @@ class _Connector(aiohttp.TCPConnector):
         enter("connect")
         protocol = await super()._create_connection(req, traces, timeout)
         enter("headers")
-        self._retires[protocol] = self._loop.time() + self._limits.max_age
+        vars(protocol)[_RETIRES] = time.monotonic() + self._limits.max_age
         return protocol
 
     def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
-        old = self._loop.time() >= self._retires.get(protocol, 0.0)
-        spare = len(self._conns.get(key, ())) >= self._limits.max_idle_per_host
-        close = should_close or old or (spare and not self._waiters.get(key))
-        super()._release(key, protocol, should_close=close)
+        old = time.monotonic() >= getattr(protocol, _RETIRES, 0.0)
+        super()._release(key, protocol, should_close=should_close or old)

@@ -118,7 +118,8 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         super().__init__(journey, request.method, origin, url.path, key, kind)
 
     def send(self, attempt: Attempt) -> requests.Response:
-        request = self._request.copy()
+        request: Any = requests.PreparedRequest.__new__(type(self._request))
+        vars(request).update(vars(self._request), headers=self._request.headers.copy())
         self.stamp(request.headers, attempt)
         if self._start is not None:
             request.body.seek(self._start)

@@ -3,6 +3,7 @@
 import functools
 import http.client
 import io
+import queue
 import socket
 import threading
 import time
@@ -46,27 +47,25 @@ class DeadlineAdapter(HTTPAdapter):
 
 def _cap(pool: Any, most: int) -> None:
     """urllib3 has one number for the connections kept and those open, so we count the latter."""
-    free, get, put = threading.Semaphore(most), pool._get_conn, pool._put_conn
-
-    def wait(timeout: float | None) -> None:
-        if not free.acquire(timeout=timeout):
-            raise TimeoutError
+    get, put = pool._get_conn, pool._put_conn
+    free: queue.SimpleQueue[None] = queue.SimpleQueue()  # A semaphore, at a tenth of the cost.
+    for _ in range(min(most, 65536)):
+        free.put(None)
 
     def get_connection(timeout: float | None = None) -> Any:
-        if not free.acquire(blocking=False):
-            enter("pool")
-            try:
-                blocking.patiently(wait, None, TimeoutError)
-            except TimeoutError as error:
-                raise urllib3.exceptions.EmptyPoolError(pool, "no free connection") from error
+        enter("pool")
+        try:
+            blocking.patiently(lambda allowed: free.get(timeout=allowed), None, queue.Empty)
+        except TimeoutError as error:
+            raise urllib3.exceptions.EmptyPoolError(pool, "no free connection") from error
         return get(timeout)
 
     def put_connection(connection: Any) -> None:
-        if connection is not None and pool.pool is not None and pool.pool.full():
+        if connection is not None and pool.pool and len(pool.pool.queue) >= pool.pool.maxsize:
             connection.close()  # urllib3 would too, but with a warning each time.
         else:
             put(connection)
-        free.release()
+        free.put(None)
 
     pool._get_conn, pool._put_conn = get_connection, put_connection
 
@@ -102,7 +101,7 @@ class _Reader(io.RawIOBase):
 class _Response(http.client.HTTPResponse):
     def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
         super().__init__(sock, *args, **options)
-        self.fp = io.BufferedReader(_Reader(sock, self.fp))
+        self.fp = io.BufferedReader(_Reader(sock, self.fp.detach()))
 
 
 class _Connection(urllib3.connection.HTTPConnection):
