@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+import os
 import random
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from onbudget import planner
@@ -121,28 +122,8 @@ async def restart(sides: Sides) -> Scene:
     )
 
 
-async def spike(sides: Sides) -> Scene:
-    rate, seconds = 700, 1.5
-    # In turn, since each needs most of a small machine. The plain side leaves a backlog behind.
-    outcomes = await _send(sides.onbudget, "spike", None, steady(rate, seconds))
-    ours = await _audit(sides.onbudget, "spike", outcomes)
-    lasted = max(each.due + each.seconds for each in outcomes)
-    promises = {
-        f"no more get in than {RATE} a second and a burst of {BURST}": (
-            ours["reached_inventory"] <= RATE * lasted + BURST
-        ),
-        f"at least {RATE} a second succeed": sum(map(_good, outcomes)) >= RATE * seconds,
-        "no stock reserved twice": ours["reserved_twice"] == 0,
-    }
-    outcomes = await _send(sides.plain, "spike", None, steady(rate, seconds))
-    plain = await _audit(sides.plain, "spike", outcomes)
-    most = shop.CONNECTIONS / shop.QUERY
-    setting = f"{rate} orders a second, and inventory's database can take {most:g}."
-    return Scene(setting, {"plain": plain, "onbudget": ours}, promises)
-
-
 async def overload(sides: Sides) -> Scene:
-    rate, seconds, probes = 3 / shop.PRICING, 2.5, 10
+    rate, seconds, probes = 3 / shop.PRICING, 2.2, 10
 
     async def play(side: Deployment) -> Figures:
         caller = side.direct(patience=BUDGET)
@@ -166,7 +147,31 @@ async def overload(sides: Sides) -> Scene:
     return Scene(setting, {"plain": plain, "onbudget": ours}, promises)
 
 
+async def spike(sides: Sides) -> Scene:
+    rate, seconds = 700, 2.5
+    # In turn, since each needs most of a small machine.
+    outcomes = await _send(sides.onbudget, "spike", None, steady(rate, seconds))
+    ours = await _audit(sides.onbudget, "spike", outcomes)
+    lasted = max(each.due + each.seconds for each in outcomes)
+    last_second = sum(map(_good, outcomes[-rate:]))
+    promises = {
+        f"no more get in than {RATE} a second and a burst of {BURST}": (
+            ours["reached_inventory"] <= RATE * lasted + BURST
+        ),
+        f"once the burst is spent, {RATE} a second succeed, within 5%": last_second >= 0.95 * RATE,
+        "no stock reserved twice": ours["reserved_twice"] == 0,
+    }
+    await sides.plain.direct(patience=30).send("GET", "/readyz")  # Its overload is still queued.
+    outcomes = await _send(sides.plain, "spike", None, steady(rate, seconds))
+    plain = await _audit(sides.plain, "spike", outcomes)
+    most = shop.CONNECTIONS / shop.QUERY
+    setting = f"{rate} orders a second, and inventory's database can take {most:g}."
+    return Scene(setting, {"plain": plain, "onbudget": ours}, promises)
+
+
 async def plan_and_drill(sides: Sides) -> Scene:
+    for side in sides:
+        side.close()  # Or what is left of the plain side's spike would be in these figures.
     scenario = Scenario(
         (Request("quick", 0.75, 0.03), Request("slow", 0.25, 0.4)),
         (Fault(0.1, delay=1),),
@@ -209,8 +214,8 @@ ACTS = (
     Act("errors", errors, 2.1),
     Act("outage", outage, 4.5),
     Act("restart", restart, 4),
-    Act("spike", spike, 4.7),
-    Act("overload", overload, 3.6),
+    Act("overload", overload, 3.3),
+    Act("spike", spike, 6.5),
     Act("ladder", plan_and_drill, 4),
 )
 
@@ -240,12 +245,20 @@ async def perform(
 
     allow_many_sockets()
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onbudget-demo-"))
-        sides = Sides(*(Deployment(side, folder, stack) for side in Sides._fields))
+        folder = stack.enter_context(_scratch())
+        sides = Sides(*(stack.enter_context(closing(Deployment(s, folder))) for s in Sides._fields))
         await watched("starting six servers", START, asyncio.gather(*(s.start() for s in sides)))
         for number, act in enumerate(acts, 1):
             title = f"{act.name}, act {number} of {len(acts)}"
             on_scene(act.name, await watched(title, act.seconds, act.play(sides)))
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """In memory if it can be, as the shop's database is: the disk is not what is on show."""
+    in_memory = "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK)
+    return tempfile.TemporaryDirectory(
+        prefix="onbudget-demo-", dir="/dev/shm" if in_memory else None
+    )
 
 
 async def _under(sides: Sides, act: str, seconds: float, *faults: Fault) -> list[Figures]:

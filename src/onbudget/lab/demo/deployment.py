@@ -32,11 +32,11 @@ _COMMANDS = {
 
 
 class Deployment:
-    """`stack` ends its processes. They keep their state in `folder`."""
+    """Its processes keep their state in `folder`."""
 
-    def __init__(self, side: str, folder: str, stack: ExitStack) -> None:
+    def __init__(self, side: str, folder: str) -> None:
         self._inventory_command, self._orders_command = _COMMANDS[side]
-        self._folder, self._stack = folder, stack
+        self._folder, self._stack = folder, ExitStack()
         self._instances: dict[Server, RawCaller] = {}
         self._in_service: list[Server] = []
         self._turns = itertools.count()
@@ -44,6 +44,9 @@ class Deployment:
     async def start(self) -> None:
         self._inventory = await self._launch(self._inventory_command).ready()
         await self._add_instances()
+
+    def close(self) -> None:
+        self._stack.close()
 
     def _launch(self, command: Sequence[str], **env: str) -> Server:
         env |= {"XDG_STATE_HOME": self._folder, "ONBUDGET_DRAIN_DELAY": f"{DRAIN_DELAY}s"}

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import time
+from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -12,32 +14,28 @@ from onbudget.server.asgi import App, Message, Receive, Scope, Send
 
 REPLY_LOST = 502
 """The one fault that strikes after the work, as when a proxy loses the answer."""
+SETTLE = 0.1
+"""The ledger waits this long after the last request that was held up has got through."""
 
 
 class Network:
-    """`GET /ledger` waits for the stragglers, and tells what arrived and what was reserved."""
+    """`GET /ledger` tells what has arrived, and what was reserved."""
 
     def __init__(self, app: App) -> None:
         self._app = app
         self._attempts = Attempts()
-        self._in_flight = 0
+        self._last_due = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
         elif scope["path"] == "/ledger":
-            while self._in_flight:
-                await asyncio.sleep(0.01)
+            await asyncio.sleep(self._last_due + SETTLE - time.monotonic())
             ledger = {"attempts": self._attempts, "reservations": shop.reservations}
             await JSONResponse(ledger)(scope, receive, send)
         else:
-            self._in_flight += 1
-            try:
+            with suppress(ClientDisconnect):
                 await self._carry(scope, receive, send)
-            except ClientDisconnect:
-                pass
-            finally:
-                self._in_flight -= 1
 
     async def _carry(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Read first: a request that is held up still arrives, though its sender has given up.
@@ -52,6 +50,7 @@ class Network:
 
         order = json.loads(body)
         fate = self._attempts.fate(order["id"], order["faults"])
+        self._last_due = max(self._last_due, time.monotonic() + fate.seconds)
         if fate.seconds:
             await asyncio.sleep(fate.seconds)
         if fate.status in (200, REPLY_LOST):

@@ -13,10 +13,11 @@ reservations: list[str] = []
 
 
 async def reserve(order: str) -> int:
+    reservations.append(order)  # Nothing stops a write that has begun, so it counts from here.
+    number = len(reservations)
     async with _pool:
         await asyncio.sleep(QUERY)
-        reservations.append(order)
-        return len(reservations)
+    return number
 
 
 def work_out_price() -> int:
