@@ -136,7 +136,10 @@ class Worker(uvicorn.Server):
             for key, value in vars(service.server).items()
             if hasattr(own.settings, key)
         ):
-            logger.info("The app has its own middleware, so that one's limits and routes apply.")
+            logger.warning(
+                "The app has its own middleware, which ignores the request-level settings of "
+                "onbudget.toml. To apply them, pass it config=onbudget.load()."
+            )
         self._answers_probes = own.settings.probes
 
     def _protocol(self) -> asyncio.Protocol:
