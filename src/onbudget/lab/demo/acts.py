@@ -123,7 +123,7 @@ async def restart(sides: Sides) -> Scene:
 
 
 async def overload(sides: Sides) -> Scene:
-    rate, seconds, probes = 3 / shop.PRICING, 2.2, 10
+    rate, seconds, probes = 3 / shop.PRICING, 2.2, 15
 
     async def play(side: Deployment) -> Figures:
         caller = side.direct(patience=BUDGET)
@@ -131,10 +131,14 @@ async def overload(sides: Sides) -> Scene:
         async def quote(_: int) -> int:
             return (await caller.send("GET", "/quote")).status
 
+        async def keep_busy() -> None:
+            for _ in range(probes):
+                await open_loop(quote, [0])
+
+        await open_loop(quote, [0, 0])  # A route's first requests are slower than the rest.
         began = time.monotonic()
-        for _ in range(probes):
-            await open_loop(quote, [0])
-        capacity = probes / (time.monotonic() - began)
+        await asyncio.gather(keep_busy(), keep_busy())
+        capacity = 2 * probes / (time.monotonic() - began)
         # As a balancer has them. Otherwise the queue would hide in the kernel, on uvloop alone.
         await caller.open(round(rate * seconds))
         outcomes = await open_loop(quote, steady(rate, seconds))
@@ -142,7 +146,7 @@ async def overload(sides: Sides) -> Scene:
         return _tally(outcomes) | {"of_capacity": answered / seconds / capacity}
 
     plain, ours = await asyncio.gather(*map(play, sides))
-    setting = "A heavy route gets 3 times what it can do, yet under the rate limit."
+    setting = "A heavy route gets three times the requests that it can answer."
     promises = {"answers in time at 90% of capacity, untuned": ours["of_capacity"] >= 0.9}
     return Scene(setting, {"plain": plain, "onbudget": ours}, promises)
 

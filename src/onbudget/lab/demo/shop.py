@@ -5,7 +5,7 @@ import time
 
 CONNECTIONS = 10
 QUERY = 0.02
-PRICING = 0.02
+PRICING = 0.01
 
 _pool = asyncio.Semaphore(CONNECTIONS)
 reservations: list[str] = []
