@@ -68,8 +68,8 @@ def draw(log, path):
     from onbudget.planner.traffic.charts import picture
     from onbudget.planner.traffic.log import read_traffic
 
-    write_log(log, "nginx", 50_000)
-    advice = advise(read_traffic([str(log)]), parse_slo("success=99.5%,p90=200ms,p99=1500ms"))
+    write_log(log, "csv", 50_000)
+    advice = advise(read_traffic([str(log)]), parse_slo("success=99.9%,p90=150ms,p99=2s"))
     path.write_text(picture(advice, with_trade_off=False), "utf-8")
 
 

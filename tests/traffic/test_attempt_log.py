@@ -16,8 +16,10 @@ from onbudget.core.dependency import Dependency
 from onbudget.core.errors import ConfigError
 from onbudget.planner.evaluation import evaluate
 from onbudget.planner.model import model_of
+from onbudget.planner.scenario import Fault, Request, Scenario
 from onbudget.planner.slo import Slo
 from onbudget.planner.traffic.advice import advise
+from onbudget.planner.traffic.evidence import weigh
 from onbudget.planner.traffic.log import read_traffic
 from tests.traffic.test_advice import cautious_success
 from tests.traffic.worlds import WORLDS
@@ -159,3 +161,14 @@ def test_a_failing_disk_fails_no_call(tmp_path):
     assert log.dropped == 3
     with pytest.raises(ConfigError, match="cannot be written"):
         AttemptLog(tmp_path / "gone" / "log")
+
+
+@pytest.mark.looptime
+async def test_a_few_stalls_that_ended_do_not_speak_for_all_that_were_given_up(tmp_path):
+    world = Scenario((Request("all", 1, 0.03),), (Fault(0.1, delay=2),))
+    policy = onbudget.Policy(
+        timeouts=[0.06, 0.06, 3], hedge=True, backoff=0, retry_quota=float("inf")
+    )
+    await run_calls(world, policy, tmp_path / "log", 2000)
+    evidence = weigh(read_traffic([str(tmp_path / "log")]))
+    assert cautious_success(evidence, [3]) < 0.97 < cautious_success(evidence, [0.06, 0.06])

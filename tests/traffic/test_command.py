@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import os
 import pty
@@ -157,3 +158,10 @@ def test_gzip_on_standard_input_with_a_progress_bar_on_the_terminal():
     assert json.loads(result.stdout)["observed"]["requests"] == 3
     os.close(screen)
     os.close(terminal)
+
+
+def test_slugs_are_ids_once_there_are_many(plan):
+    slugs = ("-".join(words) for words in itertools.product("abcdefg", repeat=3))
+    log = "url,latency_ms\n/about,1\n" + "".join(f"/posts/{slug},5\n" for slug in slugs)
+    routes = json.loads(plan(log, "--json")[1])["routes"]
+    assert {each["route"]: each["requests"] for each in routes} == {"/posts/{id}": 343, "/about": 1}

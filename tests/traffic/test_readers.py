@@ -107,7 +107,7 @@ def test_times(stamp):
 HISTOGRAM = """# TYPE gc_duration_seconds histogram
 gc_duration_seconds_bucket{le="+Inf"} 4
 http_request_duration_seconds_bucket{code="200",handler="/a",le="0.1"} 9e1 # {trace_id="a"} 0.05
-http_request_duration_seconds_bucket{code="200",handler="/a",le="1"} 97
+http_request_duration_seconds_bucket{code="200",handler="/a",le="1",} 97
 http_request_duration_seconds_bucket{code="200",handler="/a",le="+Inf"} 98
 http_request_duration_seconds_bucket{code="5xx",handler="/a",le="0.1"} 2
 http_request_duration_seconds_bucket{code="5xx",handler="/a",le="+Inf"} 2

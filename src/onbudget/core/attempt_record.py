@@ -33,6 +33,7 @@ class CallRecord(TypedDict):
 
 # Names such as v2, oauth2 and line-items pass. What does not may be an id, an address or a token.
 _NAME = re.compile(r"(?:[^\W\d_]{1,20}\d{0,2}|\d)?")
+_PLAIN = re.compile(r"(?=.{,48}$)(?:(?![a-f]{8})[a-z]{1,20}+(?:-|$))*+")
 _WORD_BREAK = re.compile(r"[-_.]|(?<=[a-z]{2})(?=[A-Z][a-z])")
 _RANDOM = re.compile(r"[A-Z][a-z]?[A-Z].*[a-z][A-Z]|[a-z][A-Z].*[A-Z]{2}|^[0-9a-f]{8,}$")
 _TEMPLATE = re.compile(r"\{[\w:*]{1,40}\}|:[A-Za-z_]{1,40}|\*+")
@@ -45,6 +46,8 @@ def fold_ids(path: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _fold(segment: str) -> str:
+    if _PLAIN.fullmatch(segment):
+        return segment
     if segment.isdigit() or len(segment) > 48:
         return "{id}"
     words = _WORD_BREAK.split(segment)

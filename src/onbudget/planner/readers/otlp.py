@@ -41,4 +41,10 @@ def _span(span: dict[str, Any]) -> Span:
         for each in listed_in(span.get("attributes"))
         if isinstance(value := each.get("value"), dict) and value
     }
-    return Span(_KINDS.get(str(span.get("kind")), ""), time, ms, str(span.get("name")), attributes)
+    return Span(
+        _KINDS.get(str(span.get("kind")).removesuffix(".0"), ""),
+        time,
+        ms,
+        str(span.get("name")),
+        attributes,
+    )

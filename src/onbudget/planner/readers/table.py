@@ -25,6 +25,7 @@ _SUMMARIES = {
 }
 
 
+@lru_cache(maxsize=256)
 def squash(name: str) -> str:
     """Response Time, response_time and responseTime are one name."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
@@ -163,7 +164,10 @@ def _layout(lines: list[str], delimiter: str) -> tuple[tuple[int, ...], int, int
         for at, row in enumerate(rows[:30])
         if not figures[at] and len(row) >= width - (not rows[-1][-1].strip())
     ]
-    if not headers or (max(headers)[0] == 1 and len(rows) > 1 and not any(figures[:-1])):
+    # Under the wrong delimiter, any line of words is a column's name. A real one leads its figures.
+    if headers and max(headers)[0] == 1 and len(rows) > 1:
+        headers = [each for each in headers if -each[2] < figures.index(True) < len(rows)]
+    if not headers:
         return (0, width), -1, width
     names, _, at = max(headers)
     return (names, width), -at, width

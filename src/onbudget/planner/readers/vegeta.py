@@ -20,8 +20,8 @@ def recognises(source: Source) -> bool:
     table = table_of(source)
     if table.has_header or not table.has("6"):
         return table.has("latency", "code", "bytes_in", "bytes_out")
-    stamp, code = (duration_of(next(iter(table.sample(place)), "")) for place in "12")
-    return 1e18 < stamp < 1e19 and 0 <= code < 1000
+    firsts = zip(table.sample("1")[:5], table.sample("2"), strict=False)
+    return any(1e18 < duration_of(at) < 1e19 and duration_of(code) < 1000 for at, code in firsts)
 
 
 def rows(source: Source) -> Iterator[Row]:

@@ -129,7 +129,9 @@ def read_traffic(paths: Sequence[str], reading: Reading | None = None) -> Traffi
                 if len(packed) > MAX_ROWS * ROW.itemsize:
                     raise ConfigError(f"that makes over the limit of {MAX_ROWS:,} requests.")
     skipped = {why: count for why, count in reading.skipped.most_common() if count}
-    traffic = Traffic(np.frombuffer(packed, ROW), list(routes.numbers), list(formats), skipped)
+    rows, names = np.frombuffer(packed, ROW), routes.final_names()
+    rows["route"] = np.array(list(map(names.index, names)), np.int16)[rows["route"]]
+    traffic = Traffic(rows, names, list(formats), skipped)
     _check(traffic, reading, ", ".join(paths[:3]))
     if not (traffic.is_histogram or traffic.is_attempt_log):
         _mark_cut_off(traffic.rows)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onbudget.planner.model import Floats, Ints
 from onbudget.planner.traffic.bins import Bins
-from onbudget.planner.traffic.confidence import at_most
+from onbudget.planner.traffic.confidence import Z2, at_most
 
 SAMPLE = 2000
 """About how many requests stand for all in the fit."""
@@ -61,7 +61,7 @@ def fit(bins: Bins, group: Ints, ended: Ints, waited: Floats | None) -> tuple[Fl
     shares += shares.sum() * 1e-4
     chances[: len(bins)] += 1e-3 * np.eye(len(bins))
     cautious, _, _ = _maximise(
-        bins, groups, groups.requests * tilt, weights + (tilt - 1) * doubt, shares, chances
+        bins, groups, groups.requests * tilt, weights + (tilt - 1) * doubt, shares, chances, Z2
     )
     return cautious, likely
 
@@ -77,8 +77,16 @@ def _tilt(groups: _Groups, bins: int) -> Floats:
 
 
 def _maximise(
-    bins: Bins, groups: _Groups, counts: Floats, weights: Floats, shares: Floats, chances: Floats
+    bins: Bins,
+    groups: _Groups,
+    counts: Floats,
+    weights: Floats,
+    shares: Floats,
+    chances: Floats,
+    unanswered: float = 0,
 ) -> tuple[Floats, Floats, Floats]:
+    """`unanswered` is a number of attempts, beyond those seen, that are taken never to end. Without
+    it, the two or three stalls that were waited out would speak for all that were given up."""
     later = (bins.seconds[:, None] >= bins.seconds).astype(float)
     tallies = np.hstack([groups.seen, groups.outlasted]) if groups.outlasted.any() else groups.seen
     for _ in range(ROUNDS):
@@ -91,6 +99,8 @@ def _maximise(
         ended, unfinished = totals[:, : len(bins)], (totals / each)[:, len(bins) :]
         if unfinished.size:
             ended = ended + chances * (unfinished @ later.T)
+            given_up = totals[:, len(bins) :].sum(axis=1)
+            ended[:, -1] += unanswered * given_up / (given_up.sum() + unanswered)
         ended = np.where(chances > 0, ended + 1e-30, 0)
         chances = ended / ended.sum(axis=1, keepdims=True)
     return (weights @ belongs / weights.sum())[:, None] * chances, shares, chances

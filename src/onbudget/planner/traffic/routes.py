@@ -1,6 +1,7 @@
 """Name the route of each request, and tell a URL that is one request from a label for many."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from onbudget.core.attempt_record import fold_ids
 from onbudget.planner.readers.table import squash
 
 MAX_ROUTES = 2000
+MOST_NAMES = 200
+"""More than this under one path are ids that read as words, such as slugs."""
 OTHERS = "(other routes)"
 UNNAMED = "(no route)"
 
@@ -33,6 +36,7 @@ class Routes:
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
+        self._in_folder: Counter[tuple[str, str]] = Counter()
         self._shape = lru_cache(maxsize=50_000)(self._new_shape)
 
     def shapes(self, methods: Sequence[str], urls: Sequence[str]) -> list[Shape]:
@@ -43,14 +47,30 @@ class Routes:
         return list(map(self._shape, methods, folded))
 
     def _new_shape(self, method: str, url: str) -> Shape:
-        method = squash(method).upper()
-        name = route_name(method, url)
+        folder, _, last = url.rpartition("/")
+        if last != "0" and self._in_folder[method, folder] > MOST_NAMES:
+            return self._shape(method, f"{folder}/0")
+        name = route_name(verb := squash(method).upper(), url)
         if name not in self.numbers and len(self.numbers) >= MAX_ROUTES:
             name = OTHERS
-        is_request = method in ("GET", "HEAD", "") and bool(_ONE_REQUEST.fullmatch(url))
+        elif name not in self.numbers and _ONE_REQUEST.match(folder):
+            self._in_folder[method, folder] += 1
+        is_request = verb in ("GET", "HEAD", "") and bool(_ONE_REQUEST.fullmatch(url))
         return Shape(
-            self.numbers.setdefault(name, len(self.numbers)), method, is_request, is_vague(url)
+            self.numbers.setdefault(name, len(self.numbers)), verb, is_request, is_vague(url)
         )
+
+    def final_names(self) -> list[str]:
+        """By number. Those that were named before their folder proved to hold ids are folded."""
+        crowded = {
+            route_name(squash(method).upper(), f"{folder}/0")
+            for (method, folder), count in self._in_folder.items()
+            if count > MOST_NAMES
+        }
+        folded = (name.rpartition("/")[0] + "/{id}" for name in self.numbers)
+        return [
+            new if new in crowded else old for old, new in zip(self.numbers, folded, strict=True)
+        ]
 
 
 def route_name(method: str, url: str) -> str:

@@ -124,7 +124,7 @@ def remarks(advice: Advice) -> Iterator[tuple[str, str]]:
             "Cut off",
             (
                 f"{advice.lower_bounds:,} requests were not seen to their end. Their "
-                "times are lower bounds, so no answer is assumed for them."
+                "times count only as lower bounds."
             ),
         )
     yield "Evidence", _evidence(advice)
