@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 import httpx2
@@ -11,6 +12,7 @@ from starlette.routing import Route
 
 import onbudget
 from onbudget import DeadlineExceeded, Middleware, Policy, deadline, remaining
+from onbudget.server.budget import Budget
 from tests.server.asgi import Caller
 
 virtual = pytest.mark.looptime
@@ -317,3 +319,15 @@ async def test_probes_are_answered_unless_the_app_wants_to(guard):
 def test_bad_arguments_are_refused(options, cause):
     with pytest.raises(onbudget.ConfigError, match=cause):
         Middleware(Starlette(), **options)
+
+
+async def test_a_request_leaves_nothing_for_the_garbage_collector():
+    app = Middleware(Response())
+    await Caller(app)
+    gc.collect()
+    gc.disable()
+    try:
+        await Caller(app)
+        assert not [found for found in gc.get_objects() if type(found) is Budget]
+    finally:
+        gc.enable()

@@ -167,3 +167,10 @@ def test_under_kubernetes_the_store_must_be_chosen(monkeypatch):
             Middleware(Handler(), **options)
     assert Middleware(Handler(), store="embedded").settings.store == "embedded"
     assert Middleware(Handler(), idempotency=False).settings.store is None
+
+
+@pytest.mark.looptime
+async def test_a_high_rate_is_exact_though_tokens_are_taken_by_the_handful():
+    app = Middleware(Handler(), rate=10_000, burst=1005)
+    statuses = [(await call(app, "GET")).status for _ in range(1100)]
+    assert statuses.count(429) == 95

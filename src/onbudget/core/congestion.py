@@ -70,8 +70,9 @@ class Congestion:
             self._recent.clear()
         self._latencies.append(latency)
         # A limit is judged over a whole round of the requests that it admits.
-        window = WINDOW if self.limit == math.inf else max(WINDOW, min(latency, 1.0))
-        if now - self._opened >= window and len(self._latencies) >= SAMPLES:
+        length = now - self._opened
+        full = length >= WINDOW and len(self._latencies) >= SAMPLES
+        if full and (self.limit == math.inf or length >= min(latency, 1.0)):
             self._close_window(now, busy_for)
 
     def _close_window(self, now: float, busy_for: float) -> None:

@@ -62,7 +62,7 @@ class RequestScope(Scope):
 
     def __init__(self, clock: Clock, now: float, budget: float) -> None:
         # No parent: a server may carry the last request's context over to this one.
-        super().__init__(clock, now, budget, None)
+        Scope.__init__(self, clock, now, budget, None)
         self.troubled = set()
         self.errors: list[Exception] = []
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from onbudget.core.alarms import alarms
 from onbudget.telemetry import logs
 
 if TYPE_CHECKING:
@@ -27,10 +28,21 @@ DO_NOT_RETRY: Header = (b"x-should-retry", b"false")
 class Visit:
     """One request on its way through the layers, at `scope[VISIT]`."""
 
-    __slots__ = ("budget", "failed_with", "on_answer", "outer", "refusal", "route")
+    __slots__ = (
+        "alarms",
+        "arrived",
+        "budget",
+        "failed_with",
+        "on_answer",
+        "outer",
+        "refusal",
+        "route",
+    )
 
     def __init__(self, route: "Route", outer: "Visit | None") -> None:
         self.route = route
+        self.alarms = timers = alarms()
+        self.arrived = timers.clock()
         self.outer = outer
         """Set when another of our middlewares has seen this request already."""
         self.budget: Budget | None = None
@@ -40,6 +52,10 @@ class Visit:
         """The `reason` of the problem that we answered with, if we did."""
         self.failed_with: int | None = None
         """Our status for an error that the handler let go. It may have done part of its work."""
+
+
+async def discard(message: Message) -> None:
+    """The `send` of a handler whose caller has had another answer."""
 
 
 def header(scope: Scope, name: bytes) -> bytes | None:

@@ -3,15 +3,25 @@
 import asyncio
 import contextvars
 import math
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from onbudget.core import deadline
-from onbudget.core.alarms import TICK, Alarm, alarms
+from onbudget.core.alarms import TICK, Alarm
 from onbudget.core.durations import format_duration
 from onbudget.core.settings import RequestSettings
 from onbudget.core.wire import INBOUND_DEADLINES, READS, read_deadline
-from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit, send_problem
+from onbudget.server.asgi import (
+    VISIT,
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    Visit,
+    discard,
+    send_problem,
+)
 from onbudget.server.inbox import Inbox
 from onbudget.server.threads import waits_for_thread
 
@@ -66,12 +76,12 @@ class Budget(deadline.Interruption):
         "_hearing",
         "_inbox",
         "_listeners",
+        "_on_answer",
         "_overrun",
         "_receive",
         "_scope",
         "_send",
         "_timing",
-        "_visit",
         "_waiting_since",
         "_watching",
         "began",
@@ -86,15 +96,16 @@ class Budget(deadline.Interruption):
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, own: float, asked: float, overrun: float
     ) -> None:
-        self._alarms = timers = alarms()
-        super().__init__(timers.loop)
-        now = timers.clock()
+        visit: Visit = scope[VISIT]
+        self._alarms = timers = visit.alarms
+        deadline.Interruption.__init__(self, timers.loop)
+        now = visit.arrived
         self._scope, self._receive, self._send, self._overrun = scope, receive, send, overrun
-        self._visit: Visit = scope[VISIT]
+        self._on_answer = visit.on_answer
         self.is_read = scope["method"] in READS
         self.callers_end = now + asked
         # A write follows its route's budget alone: a hasty caller must not stop it half way.
-        budget = min(own, asked) if self.is_read else own
+        budget = asked if self.is_read and asked < own else own
         self.deadline = deadline.RequestScope(timers.clock, now, budget)
         self.began = now
         """Its arrival, moved on by the time spent waiting for its body."""
@@ -109,8 +120,8 @@ class Budget(deadline.Interruption):
         self._hearing: asyncio.Event | None = None
         self._answering: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
-        watch_at = now + (WATCH_AFTER if self.is_read else WATCH_WRITE_AFTER)
-        self._alarm: Alarm = timers.set(min(self.deadline.at, watch_at), self._ring)
+        watch = WATCH_AFTER if self.is_read else WATCH_WRITE_AFTER
+        self._alarm: Alarm = timers.set(now + (watch if watch < budget else budget), self._ring)
 
     @property
     def expired(self) -> bool:
@@ -150,12 +161,11 @@ class Budget(deadline.Interruption):
             self.deadline.at += waited
             self.began += waited
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
         if self._timing and message["type"] == "http.response.start":
             self.status, self.left_at_answer = message["status"], self.deadline.left()
             self.stand_down()
-        if self._answering is None:
-            await self._send(message)
+        return self._send(message) if self._answering is None else discard(message)
 
     def stand_down(self) -> None:
         """Stop timing. Streams and background tasks run on, free of the deadline."""
@@ -166,12 +176,13 @@ class Budget(deadline.Interruption):
         self.deadline.lift()
         if self._hearing is not None:
             self._hearing.set()
-        if self._visit.on_answer is not None:
-            self._visit.on_answer(self)
+        if self._on_answer is not None:
+            self._on_answer(self)
 
     def close(self) -> asyncio.Task[None] | None:
         """The handler has ended. Returns the 504, if that is still on its way out."""
-        self.stand_down()
+        if self._timing:
+            self.stand_down()
         if self._watching is not None:
             self._watching.cancel()
         if self.struck:

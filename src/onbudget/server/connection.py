@@ -46,7 +46,7 @@ class Connection(HttpToolsProtocol):
         super().handle_websocket_upgrade()
 
     def on_message_begin(self) -> None:
-        super().on_message_begin()
+        HttpToolsProtocol.on_message_begin(self)  # Quicker than `super()`, on every request.
         if self._headers_since is None:
             self._headers_since = self.loop.time()
 
@@ -54,7 +54,7 @@ class Connection(HttpToolsProtocol):
         self._headers_since = None
         self._body_since = self._heard = self.loop.time()
         self._body_bytes = 0
-        super().on_headers_complete()
+        HttpToolsProtocol.on_headers_complete(self)
 
     def on_body(self, body: bytes) -> None:
         self._heard = self.loop.time()
@@ -63,7 +63,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._body_since = None
-        super().on_message_complete()
+        HttpToolsProtocol.on_message_complete(self)
 
     def on_response_complete(self) -> None:
         self._idle_since = self.loop.time()

@@ -1,6 +1,7 @@
 """Turn an error of ours that the handler let go into 502, 503 or 504."""
 
 import sys
+from collections.abc import Awaitable
 
 from onbudget.core.deadline import RequestScope
 from onbudget.core.errors import status_for
@@ -8,11 +9,13 @@ from onbudget.server.asgi import (
     DO_NOT_RETRY,
     VISIT,
     App,
+    Header,
     Message,
     Receive,
     Scope,
     Send,
     Visit,
+    discard,
     send_problem,
 )
 
@@ -31,25 +34,15 @@ class FailureLayer:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]
-        assert visit.budget is not None
-        request = visit.budget.deadline
         started = False
 
-        async def answer(status: int) -> None:
-            visit.failed_with = status
-            hint = [DO_NOT_RETRY] if _retries_spent(request) else []
-            await send_problem(scope, send, status, *_PROBLEMS[status], headers=hint)
-
-        async def send_or_replace(message: Message) -> None:
+        def send_or_replace(message: Message) -> Awaitable[None]:
             nonlocal started
             if not started and message["type"] == "http.response.start":
                 started = True
-                if message["status"] == 500 and (status := _behind_the_500(request)):
-                    await answer(status)
-                elif message["status"] >= 500 and _retries_spent(request):
-                    message = {**message, "headers": [*message.get("headers", ()), DO_NOT_RETRY]}
-            if visit.failed_with is None:
-                await send(message)
+                if message["status"] >= 500:
+                    return _send_failure(scope, send, message)
+            return send(message) if visit.failed_with is None else discard(message)
 
         try:
             await self._app(scope, receive, send_or_replace)
@@ -58,11 +51,26 @@ class FailureLayer:
             if status is None or (started and visit.failed_with is None):
                 raise
             if not started:
-                await answer(status)
+                await _answer(scope, send, status)
 
 
-def _retries_spent(request: RequestScope) -> bool:
-    return any(call.retries_spent() for call in tuple(request.troubled or ()))
+async def _send_failure(scope: Scope, send: Send, start: Message) -> None:
+    request: RequestScope = scope[VISIT].budget.deadline
+    if start["status"] == 500 and (status := _behind_the_500(request)):
+        await _answer(scope, send, status)
+    else:
+        await send({**start, "headers": [*start.get("headers", ()), *_hint(request)]})
+
+
+async def _answer(scope: Scope, send: Send, status: int) -> None:
+    scope[VISIT].failed_with = status
+    hint = _hint(scope[VISIT].budget.deadline)
+    await send_problem(scope, send, status, *_PROBLEMS[status], headers=hint)
+
+
+def _hint(request: RequestScope) -> list[Header]:
+    spent = any(call.retries_spent() for call in tuple(request.troubled or ()))
+    return [DO_NOT_RETRY] if spent else []
 
 
 def _behind_the_500(request: RequestScope) -> int | None:

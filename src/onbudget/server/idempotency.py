@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable
 
 from msgspec.structs import replace
 
@@ -88,12 +89,15 @@ class IdempotencyLayer:
     def __init__(self, app: App, settings: RequestSettings, callers: Callers, store: Store) -> None:
         self._app, self._settings, self._callers, self._store = app, settings, callers, store
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["method"] in READS or (
             header(scope, KEY) is None and not scope[VISIT].route.settings.require_key
         ):
-            await self._app(scope, receive, send)
-        elif outer := scope.get(RECORDING):
+            return self._app(scope, receive, send)
+        return self._keyed(scope, receive, send)
+
+    async def _keyed(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if outer := scope.get(RECORDING):
             # A middleware further out holds the key, but only we see past our own 504.
             outer.over.set()
             recording = Recording(outer.keeper, outer.claim, self._settings, scope)

@@ -1,5 +1,7 @@
 """Sort requests into lanes, so that one saturated route does not take down the rest."""
 
+from functools import lru_cache
+
 from onbudget.core.congestion import Congestion
 from onbudget.server.asgi import Scope
 from onbudget.server.routes import Route
@@ -25,12 +27,16 @@ class Lanes:
         self._listed: dict[str, Lane] = {}
         self._root = Lane()
         self._count = 0
+        self._for_path = lru_cache(MAX_LANES)(self._walk)
 
     def find(self, scope: Scope, route: Route) -> Lane:
         if route.name is not None:
             return self._listed.get(route.name) or self._listed.setdefault(route.name, Lane())
+        return self._for_path(scope["method"] + scope["path"][:200])
+
+    def _walk(self, path: str) -> Lane:
         lane = self._root
-        for step in (scope["method"] + scope["path"]).split("/", MAX_DEPTH)[:MAX_DEPTH]:
+        for step in path.split("/", MAX_DEPTH)[:MAX_DEPTH]:
             lane = lane.branches.get(step) or self._branch(lane, step)
         return lane
 

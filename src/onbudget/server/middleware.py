@@ -99,18 +99,19 @@ class Middleware:
         self, routes: Mapping[str, RouteSettings], caller: Callable[[Scope], str | None] | None
     ) -> App:
         """Innermost first. A request meets them in the opposite order."""
-        chain: App = FailureLayer(self.app)
+        # Bound methods, which Python calls faster than it does instances.
+        chain: App = FailureLayer(self.app).__call__
         callers = Callers(self.settings, caller)
         if self.settings.idempotency:
             self._store = Store(self.settings)
-            chain = IdempotencyLayer(chain, self.settings, callers, self._store)
+            chain = IdempotencyLayer(chain, self.settings, callers, self._store).__call__
         elif any(route.require_key or route.transaction for route in routes.values()):
             raise ConfigError("require_key and transaction need idempotency, which is off.")
-        chain = BudgetLayer(chain, self.settings)
-        chain = OverloadLayer(chain, self.settings)
+        chain = BudgetLayer(chain, self.settings).__call__
+        chain = OverloadLayer(chain, self.settings).__call__
         if limits_rate(self.settings, routes):
             self._store = self._store or Store(self.settings)
-            chain = RateLimitLayer(chain, self.settings, routes, callers, self._store)
+            chain = RateLimitLayer(chain, self.settings, routes, callers, self._store).__call__
         return chain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -128,9 +129,12 @@ class Middleware:
         elif scope["path"] == METRICS_PATH and self.settings.metrics:
             await answer_scrape(scope, send, self.settings)
         elif scope["path"] not in PROBES:
-            scope[VISIT] = Visit(self._routes.match(scope), scope.get(VISIT))
+            scope[VISIT] = visit = Visit(self._routes.match(scope), scope.get(VISIT))
             chain = self._observed if self._observed.wanted() else self._chain
-            await chain(scope, receive, send)
+            try:
+                await chain(scope, receive, send)
+            finally:  # This also breaks a cycle, which would cost more to collect than all of this.
+                scope[VISIT] = visit.outer
         elif self.settings.probes:
             await answer_probe(scope, send)
         else:

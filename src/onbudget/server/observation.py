@@ -38,12 +38,10 @@ _tally: "Tally | OSError | None" = None
 class ObservationLayer:
     def __init__(self, app: App, settings: RequestSettings) -> None:
         self._app, self._settings = app, settings
+        self._always = settings.metrics or settings.access_log
 
     def wanted(self) -> bool:
-        settings = self._settings
-        return bool(
-            settings.metrics or settings.access_log or metrics.wanted() or tracer_provider()
-        )
+        return bool(self._always or metrics.wanted() or tracer_provider())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]

@@ -4,7 +4,7 @@ import contextvars
 import math
 from functools import partial
 
-from onbudget.core.alarms import Alarms, alarms
+from onbudget.core.alarms import Alarms
 from onbudget.core.backlog import Backlog
 from onbudget.core.settings import RequestSettings, RouteSettings
 from onbudget.server.asgi import VISIT, App, Receive, Scope, Send, Visit, send_problem
@@ -35,7 +35,7 @@ class OverloadLayer:
             await send_problem(scope, send, 503, "max_concurrency", detail)
             return
         if self._settings.shedding and route.priority != "critical":
-            if not self._admits(lane, route):
+            if not self._admits(lane, route, visit):
                 await send_problem(scope, send, 503, "overloaded", "The server is overloaded.")
                 return
             lane.in_flight += 1
@@ -50,15 +50,15 @@ class OverloadLayer:
             if visit.on_answer is not None and visit.budget is None:  # It had expired already.
                 lane.in_flight -= 1
 
-    def _admits(self, lane: Lane, route: RouteSettings) -> bool:
-        timers = alarms()
-        now = self._last_arrival = timers.clock()
+    def _admits(self, lane: Lane, route: RouteSettings, visit: Visit) -> bool:
+        timers = visit.alarms
+        now = self._last_arrival = visit.arrived
         if self._ticking_on is not timers:
             self._ticking_on, self._backlog = timers, Backlog(now)
             self._tick(timers)
         if route.priority == "sheddable" and now - self._last_shed < MAKE_WAY_FOR:
             return False
-        weight = max(lane.unhindered / DEAR, 0.02) if lane.unhindered < DEAR else 1.0
+        weight = lane.unhindered / DEAR + 0.02 if lane.unhindered < DEAR else 1.0
         if lane.admits(now) and self._backlog.admits(lane, weight, now):
             return True
         if route.priority == "normal":

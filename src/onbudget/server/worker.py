@@ -1,13 +1,14 @@
 """One serving process: start the app, guard it, and stop without failing a request."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -98,13 +99,12 @@ class Worker(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # Whoever runs the worker calls `stop`.
 
-    async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def _enter(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "http" and scope["path"] in PROBES:
             draining = self.should_exit and scope["path"] == READINESS
             if self._answers_probes or draining:
-                await answer_probe(scope, send, draining=draining)
-                return
-        await self._app(scope, receive, send)
+                return answer_probe(scope, send, draining=draining)
+        return self._app(scope, receive, send)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
@@ -113,6 +113,7 @@ class Worker(uvicorn.Server):
         except ConfigError:
             await self.lifespan.shutdown()
             raise
+        gc.freeze()  # What was made at start-up stays, so the collector need not pause over it.
         await self.on_tick(0)  # Sets the Date header before the first response.
         self._listener = Listener(
             self._sock,

@@ -60,6 +60,7 @@ class Store:
                 'a name, or store = "embedded" if there is only ever one replica.'
             )
         self._url = redis_url(settings)
+        self.embedded = self._url is None
         self.root = store_root(settings)
         self.name = settings.name
         """With none in the settings, the middleware finds one before the first use."""
