@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from typer.testing import CliRunner
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from onbudget.cli.main import app
 from onbudget.core.errors import ConfigError
 from onbudget.lab.demo import acts
+from onbudget.lab.demo.deployment import Deployment
 from onbudget.lab.processes import Server
 from tests.conftest import eventually
 
@@ -78,6 +80,13 @@ def test_no_server_outlives_the_demo(start_demo, tmp_path, number):
     if number != signal.SIGKILL:
         assert demo.returncode == 128 + number
         assert not list((tmp_path / "tmp").iterdir())
+
+
+async def test_the_rate_limit_leaves_no_file(tmp_path):
+    with closing(Deployment("onbudget", str(tmp_path))) as side:
+        await side.start()
+        assert side.limits.exists()
+    assert not side.limits.exists()
 
 
 @pytest.mark.parametrize(("twice", "status", "verdict"), [(0, 0, "All 1"), (3, 1, "1 of 1")])

@@ -177,14 +177,22 @@ async def plan_and_drill(sides: Sides) -> Scene:
     for side in sides:
         side.close()  # Or what is left of the plain side's spike would be in these figures.
     scenario = Scenario(
-        (Request("quick", 0.75, 0.03), Request("slow", 0.25, 0.4)),
+        (Request("quick", 0.75, 0.1), Request("slow", 0.25, 0.6)),
         (Fault(0.1, delay=1),),
-        parse_slo("success=99%,p70=250ms,p95=1s"),
+        parse_slo("success=99%,p70=450ms,p95=1400ms"),
     )
     plan = planner.plan(scenario)
     single, best = await asyncio.gather(
-        *(run_drill(scenario, verdict, 150, 2) for verdict in (plan.alternatives["single"], plan))
+        *(run_drill(scenario, verdict, 100, 2.4) for verdict in (plan.alternatives["single"], plan))
     )
+
+    def missed(drill: Drill) -> list[str]:
+        """By the figures on show. A drill this short would leave much to its prediction."""
+        return [
+            name
+            for name, wanted, _, (got, _, _), _ in drill.findings
+            if wanted is not None and (got < wanted if name == "success" else got > wanted)
+        ]
 
     def figures(drill: Drill) -> Figures:
         times = {f"p{rank}_ms": ms(drill.measured.percentiles[rank]) for rank in (70, 95)}
@@ -193,14 +201,14 @@ async def plan_and_drill(sides: Sides) -> Scene:
             **times,
             "attempts": drill.measured.attempts_per_call,
             "timeouts_ms": [ms(rung) for rung in drill.predicted.timeouts],
-            "missed": drill.missed,
+            "missed": missed(drill),
         }
 
     setting = (
-        "Calls take 30 ms, but a quarter take 400 ms, and 10% stall for 1 s. "
+        "Calls take 100 ms, but a quarter take 600 ms, and 10% stall for 1 s. "
         "The planner's ladder is drilled beside the best single timeout."
     )
-    promises = {"the SLO holds: 99% succeed, p70 within 250 ms, p95 within 1 s": best.passed}
+    promises = {"the SLO holds: 99% succeed, p70 within 450 ms, p95 within 1.4 s": not missed(best)}
     return Scene(setting, {"single": figures(single), "ladder": figures(best)}, promises)
 
 
@@ -220,7 +228,7 @@ ACTS = (
     Act("restart", restart, 4),
     Act("overload", overload, 3.3),
     Act("spike", spike, 6.5),
-    Act("ladder", plan_and_drill, 4),
+    Act("ladder", plan_and_drill, 4.7),
 )
 
 

@@ -5,11 +5,14 @@ import itertools
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from onbudget.lab.deck import Hand
 from onbudget.lab.processes import Server
 from onbudget.lab.raw import RawCaller
+from onbudget.stores.folders import app_folder
+from onbudget.stores.shared_buckets import table_file
 
 PATIENCE = 1.0
 """How long a customer waits for an answer."""
@@ -37,6 +40,9 @@ class Deployment:
     def __init__(self, side: str, folder: str) -> None:
         self._inventory_command, self._orders_command = _COMMANDS[side]
         self._folder, self._stack = folder, ExitStack()
+        # A server that is killed cannot remove its rate limit, which lives outside the folder.
+        self.limits = table_file(app_folder(Path(folder, "onbudget"), "orders"))
+        self._stack.callback(self.limits.unlink, missing_ok=True)
         self._instances: dict[Server, RawCaller] = {}
         self._in_service: list[Server] = []
         self._turns = itertools.count()

@@ -30,4 +30,4 @@ async def quote(request: Request) -> JSONResponse:
 
 
 app = Starlette(routes=[Route("/orders", create_order, methods=["POST"]), Route("/quote", quote)])
-app.add_middleware(onbudget.Middleware, budget=0.8, rate=200, burst=400)
+app.add_middleware(onbudget.Middleware, name="orders", budget=0.8, rate=200, burst=400)
