@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onbudget.planner.evaluation import Verdict, evaluate, meets, policy_for
+from onbudget.planner.evaluation import Verdict, evaluate, policy_for
 from onbudget.planner.model import HEADROOMS, SLACK, Ending, Floats, Model
-from onbudget.planner.planning import ASSUMED_SUCCESS, Plan, cheapest, find_plan, judge_ladder
+from onbudget.planner.planning import ASSUMED_SUCCESS, Plan, cheapest, judge_ladder
 from onbudget.planner.readers.row import CUT, LEFT
-from onbudget.planner.search import MAX_RUNGS
+from onbudget.planner.search import MAX_RUNGS, Ladder
 from onbudget.planner.slo import LONGEST, Slo
 from onbudget.planner.traffic.confidence import at_least, to_show, trials_needed
 from onbudget.planner.traffic.evidence import Evidence, weigh
@@ -67,7 +67,7 @@ class Advice:
                 "hopeful": self.hopeful.as_json(),
                 "requests_needed": None if self.needed == math.inf else self.needed,
             }
-            del planned["kinds"], planned["alternatives"]
+            del planned["kinds"], planned["alternatives"], planned["nearest_slo"]
         return planned | {
             "observed": self.observed._asdict(),
             "formats": self.traffic.formats,
@@ -101,9 +101,9 @@ def advise(
     advice = Advice(traffic, traffic.observed(), routes, evidence, _steps(evidence, slo))
     if not (slo or timeouts):
         return advice
-    nearest, searched = None, not timeouts
+    searched = not timeouts
     if not timeouts:
-        timeouts, hedge, nearest = _choose(evidence, slo, hedge)
+        timeouts, hedge = _choose(evidence, slo, hedge)
     plan = judge_ladder(evidence.cautious, slo, timeouts, hedge)
     success = math.floor(at_least(plan.success, evidence.calls) * 1e7) / 1e7
     lines = tuple(
@@ -113,7 +113,7 @@ def advise(
     if slo.success is None:
         # Nothing else would keep requests that always fail at once from meeting a percentile.
         lines = evaluate(_without_quick_losses(evidence.cautious), plan.policy, slo).lines
-    plan = replace(plan, success=success, lines=lines, searched=searched, nearest=nearest)
+    plan = replace(plan, success=success, lines=lines, searched=searched)
     shares = [slo.success or 0, *(rank / 100 for rank in slo.percentiles if rank < 100)]
     needed = trials_needed(max(shares))
     return replace(
@@ -132,40 +132,41 @@ def _without_quick_losses(model: Model) -> Model:
     return replace(model, kinds=kinds)
 
 
-def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], bool, Slo | None]:
-    """The rungs, whether they are hedged, and the nearest SLO if even hope does not reach `slo`."""
+def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], bool]:
+    """The rungs, and whether they are hedged."""
     patient = min(_outlasting(evidence.longest), slo.budget or LONGEST)
+    known = evidence.explained >= WELL_EXPLAINED
 
-    def losing_none(rungs: Sequence[float]) -> list[float]:
-        return [*rungs[:-1], max(rungs[-1], patient)]
+    def in_seconds(ladder: Ladder, lose_none: bool) -> list[float]:
+        *rungs, last = (rung / 1000 for rung in ladder)
+        return [*rungs, max(last, patient) if lose_none else last]
 
     wanted = ASSUMED_SUCCESS if slo.success is None else slo.success
-    vouched = replace(slo, success=to_show(wanted, evidence.calls))
-    if evidence.repeats and (vouched.success or 0) <= 1:
+    if evidence.repeats and (to_vouch := to_show(wanted, evidence.calls)) <= 1:
         for hedged in sorted({hedge, True}):
-            if found := cheapest(evidence.cautious, vouched, hedged):
-                rungs = [rung / 1000 for rung in found]
-                known = evidence.explained >= WELL_EXPLAINED
-                return rungs if known else losing_none(rungs), hedged, None
+            if found := cheapest(evidence.cautious, replace(slo, success=to_vouch), hedged):
+                return in_seconds(found, lose_none=not known), hedged
 
     # The evidence does not carry the SLO. So meet it if hope is right, and lose nothing if not.
-    hopeful, aim = evidence.hopeful, replace(slo, success=wanted)
+    hopeful = evidence.hopeful
     stressed = hopeful.under_stress(HEADROOMS[0])
 
-    def enough_tries(goal: Slo, least: int) -> list[float] | None:
-        ladders = ([patient] * count for count in range(least, MAX_RUNGS + 1))
-        return next(
-            (r for r in ladders if meets(stressed, policy_for(hopeful, r, goal), goal)), None
-        )
+    def tries(count: int, goal: Slo) -> Verdict:
+        return evaluate(stressed, policy_for(hopeful, [patient] * count, goal), goal)
 
-    if plain := enough_tries(aim, 1 + hedge):
-        return plain, hedge, None
-    plan = find_plan(hopeful, slo, hedge=True, alternatives=False)
-    if plan.attempts_per_call <= MOST_LOAD_ON_HOPE or (plan.feasible and evidence.repeats):
-        return losing_none(plan.timeouts), True, plan.nearest
-    # Copies of every call would meet it on paper, and sink the dependency. Hedge only the tail.
-    later = (enough_tries(Slo(wanted), 2) or [patient] * 3)[1:]
-    return [min([*_hedge_starts(hopeful, [MODEST_HEDGE]), patient]), *later], True, None
+    if tries(MAX_RUNGS, Slo()).success < wanted:  # The other lines may still be within reach.
+        wanted = tries(3, Slo()).success * 0.999
+    aim, counts = replace(slo, success=wanted), range(1 + hedge, MAX_RUNGS + 1)
+    if plain := next((count for count in counts if tries(count, aim).feasible), None):
+        return [patient] * plain, hedge
+    if found := cheapest(hopeful, aim, hedge=True):
+        rungs = in_seconds(found, lose_none=True)
+        load = evaluate(hopeful, policy_for(hopeful, rungs, aim, True), aim).attempts_per_call
+        # Copies of every call may meet it on paper, and sink the dependency.
+        if known or load <= MOST_LOAD_ON_HOPE:
+            return rungs, True
+    count = next((n for n in range(2, MAX_RUNGS) if tries(n, Slo(wanted)).feasible), MAX_RUNGS)
+    return [min([*_hedge_starts(hopeful, [MODEST_HEDGE]), patient]), *[patient] * (count - 1)], True
 
 
 def _outlasting(seconds: float) -> float:

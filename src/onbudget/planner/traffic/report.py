@@ -28,7 +28,7 @@ def sections(advice: Advice) -> Iterator[RenderableType]:
         ]
         yield table(titles, marked)
         yield table(*wording.rungs(plan))
-    else:
+    if not (hopeful and hopeful.feasible):
         yield Text("What more load would buy, between the cautious and the hopeful reading:")
         yield table(*wording.trade_off(advice))
     yield remarks(wording.remarks(advice))

@@ -144,8 +144,6 @@ def remarks(advice: Advice) -> Iterator[tuple[str, str]]:
     if plan is None:
         return
     yield "Success", "The cautious figure is a lower bound, at 95% confidence."
-    if plan.nearest is not None and not plan.feasible:
-        yield "Nearest", f"On the hopeful reading, the nearest SLO with headroom is {plan.nearest}."
     if plan.searched and plan.policy.hedge:
         yield "Hedging", "No attempt is cut before the ladder ends. It needs the async client."
     if len(plan.timeouts) > 1 and any(name.startswith(("POST", "PATCH")) for name in advice.routes):
