@@ -9,11 +9,13 @@ the fewest attempts, under the rule of headroom that our plan obeys; or else wha
     nopanic             the same, or up to four hedges at one delay
     hedge-python        one hedge at a fixed delay, with its budget lifted; it retries no error
 
+Since peers may hedge, ours is the cheaper of the plan and the hedged plan.
 Everyone is dealt the same faults, sends through httpx2, and is judged as a drill is.
 """
 
 import argparse
 import asyncio
+import logging
 import random
 import sys
 from dataclasses import replace
@@ -35,8 +37,8 @@ from onbudget.planner.evaluation import evaluate, meets, policy_for
 from onbudget.planner.model import HEADROOMS, model_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "scenarios"
-TIMES = sorted({round(0.005 * 1.06**step, 3) for step in range(132)})
-"""5 ms to 10 s."""
+TIMES = sorted({round(0.01 * 1.03**step, 2) for step in range(235)})
+"""10 ms to 10 s, in round numbers as our plans are."""
 NOISE = 0.01
 """Attempts per call that differ by less than this are a tie: a late timer makes such a gap."""
 UNLIMITED = httpx2.Limits(max_connections=None, max_keepalive_connections=50)
@@ -71,6 +73,7 @@ def best(scenario, settings):
 
     def rank(verdict):
         if not good:
+            verdict = evaluate(stressed, verdict.policy, slo)
             missed = sum(not line.met for line in verdict.lines)
             return missed, -round(verdict.success, 3), verdict.attempts_per_call
         # Among equals, the one that is furthest from cutting an answer which is merely late.
@@ -209,6 +212,8 @@ def main(argv=None):
     parser.add_argument("--rate", type=float, default=200)
     parser.add_argument("--duration", type=float, default=10, help="seconds for each library")
     options = parser.parse_args(argv)
+    # hedge-python leaves an attempt running when its call times out, and asyncio reports each.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     holds = [compare(path, options.rate, options.duration) for path in options.scenarios]
     return 0 if all(holds) else 1
 

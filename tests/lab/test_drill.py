@@ -45,8 +45,10 @@ def sample(calls, failures=0, slow=0, seconds=0.9, late=0.0):
     ("fault_rate", "failures", "verdict"),
     [
         (0.005, 0, "met"),
-        (0.005, 12, "unproven"),  # Over the SLO's 10, by no more than chance.
-        (0.005, 25, "missed"),  # The sockets refute the prediction.
+        (0.008, 12, "unproven"),  # Over the SLO's 10, by no more than chance.
+        (0.001, 12, "missed"),  # Chance cannot make 12 of a predicted 1.
+        (0.001, 8, "unproven"),
+        (0.008, 25, "missed"),
         (0.012, 8, "missed"),  # A lucky sample does not pass a ladder that is known to miss.
         (0.012, 0, "met"),
     ],

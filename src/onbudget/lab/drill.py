@@ -161,12 +161,17 @@ def judge(predicted: Verdict, sample: Sample) -> Drill:
 
 def _finding(name: str, predicted: float, measured: Estimate, line: Line | None) -> Finding:
     """Where the interval lies on one side of the line, it decides. Otherwise the prediction does,
-    so that chance does not fail a good ladder, nor a short drill pass a bad one."""
+    so that chance does not fail a good ladder, nor a short drill pass a bad one. But a prediction
+    that the sample refutes cannot excuse a figure that misses."""
     if line is None:
         return Finding(name, None, predicted, measured, None)
-    bounds = (measured.low, measured.high)
-    good = [bound >= line.wanted if name == "success" else bound <= line.wanted for bound in bounds]
-    verdict: Literal["met", "unproven", "missed"] = (
-        "met" if all(good) else "unproven" if any(good) and line.met else "missed"
-    )
-    return Finding(name, line.wanted, predicted, measured, verdict)
+    if name == "success":
+        value, low, high = (figure >= line.wanted for figure in measured)
+        refuted = measured.high < predicted
+    else:
+        value, low, high = (figure <= line.wanted for figure in measured)
+        refuted = measured.low > predicted * (1 + HEADROOMS[0]) + SLACK
+    if low and high:
+        return Finding(name, line.wanted, predicted, measured, "met")
+    excused = (low or high) and line.met and (value or not refuted)
+    return Finding(name, line.wanted, predicted, measured, "unproven" if excused else "missed")
