@@ -183,7 +183,7 @@ async def plan_and_drill(sides: Sides) -> Scene:
     )
     plan = planner.plan(scenario)
     single, best = await asyncio.gather(
-        *(run_drill(scenario, verdict, 100, 2.4) for verdict in (plan.alternatives["single"], plan))
+        *(run_drill(scenario, verdict, 50, 3.2) for verdict in (plan.alternatives["single"], plan))
     )
 
     def missed(drill: Drill) -> list[str]:
@@ -228,7 +228,7 @@ ACTS = (
     Act("restart", restart, 4),
     Act("overload", overload, 3.3),
     Act("spike", spike, 6.5),
-    Act("ladder", plan_and_drill, 4.7),
+    Act("ladder", plan_and_drill, 5.5),
 )
 
 
