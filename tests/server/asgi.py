@@ -5,7 +5,7 @@ import json
 
 
 class Caller:
-    def __init__(self, app, method="GET", path="/", headers=None, body=((0, b""),)):
+    def __init__(self, app, method="GET", path="/", headers=None, body=((0, b""),), **more):
         """`body` is its chunks, each with the seconds that it takes to arrive."""
         self.status = self.answered_at = None
         self.headers, self.body = {}, b""
@@ -21,6 +21,7 @@ class Caller:
             "headers": [(k.lower().encode(), v.encode()) for k, v in (headers or {}).items()],
             "client": ("127.0.0.1", 1),
             "server": ("127.0.0.1", 80),
+            **more,
         }
         self.task = asyncio.create_task(app(scope, self._receive, self._send))
 
@@ -29,6 +30,7 @@ class Caller:
         return self
 
     def leave(self):
+        self._chunks.clear()  # As uvicorn drops what has not been read.
         self._over.set()
 
     def json(self):
@@ -39,7 +41,7 @@ class Caller:
             wait, chunk = self._chunks[0]
             if wait:
                 await asyncio.sleep(wait)
-            del self._chunks[0]
+            del self._chunks[:1]
             return {"type": "http.request", "body": chunk, "more_body": bool(self._chunks)}
         await self._over.wait()
         return {"type": "http.disconnect"}

@@ -68,7 +68,7 @@ async def test_a_read_is_cancelled_when_its_caller_leaves(guard):
     await asyncio.sleep(1)
     call.leave()
     await call
-    assert (call.status, events) == (None, [10, ("cancelled", 1)])
+    assert (call.status, events) == (499, [10, ("cancelled", 1)])
 
 
 @virtual
@@ -207,22 +207,22 @@ async def test_the_servers_own_cancellation_gets_through(guard):
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
 async def test_a_thread_keeps_its_slot_while_its_caller_gets_504_on_time(guard, method):
-    release, running, seen = threading.Event(), threading.Event(), []
+    release, seen = threading.Event(), []
 
     def handler(request):
-        running.set()
         release.wait(30)
         seen.append(remaining())
         return Response()
 
-    call = Caller(guard(handler, budget=0.3, overrun=0), method)
+    app = guard(handler, budget=1, overrun=0, max_concurrency=1)
+    call = Caller(app, method)
     while call.status is None:
         await asyncio.sleep(0.01)
     await asyncio.sleep(0.05)
-    assert (call.status, call.task.done()) == (504, not running.is_set())
+    assert (call.status, (await Caller(app)).json()["reason"]) == (504, "max_concurrency")
     release.set()
     await call
-    assert seen == [0] * running.is_set()
+    assert seen == [0]
 
 
 @virtual
@@ -331,3 +331,53 @@ async def test_a_request_leaves_nothing_for_the_garbage_collector():
         assert not [found for found in gc.get_objects() if type(found) is Budget]
     finally:
         gc.enable()
+
+
+@virtual
+async def test_a_write_that_fails_after_its_504_does_not_reach_the_server(guard, caplog):
+    async def handler(request):
+        await asyncio.sleep(2)
+        raise KeyError("late")
+
+    assert (await Caller(guard(handler, budget=1), "POST")).status == 504
+    assert "KeyError: 'late'" in caplog.text
+
+
+@virtual
+async def test_a_write_gets_its_body_though_it_reads_it_after_its_caller_has_left(guard):
+    async def handler(request):
+        await asyncio.sleep(0.1)
+        return Response(await request.body())
+
+    call = Caller(guard(handler), "POST", headers={"Content-Length": "5"}, body=[(0, b"order")])
+    await asyncio.sleep(0.05)
+    call.leave()
+    assert (await call).body == b"order"
+
+
+@virtual
+@pytest.mark.parametrize(("steps", "done"), [(4, 4), (100, 10)])
+async def test_a_streaming_write_has_its_overrun_to_finish(steps, done):
+    async def work():
+        for _ in range(steps):
+            await asyncio.sleep(0.99)
+            yield b"x"
+
+    call = Caller(Middleware(StreamingResponse(work())), "POST")
+    await asyncio.sleep(0.5)
+    call.leave()
+    assert (await call).body == b"x" * done
+
+
+@virtual
+async def test_a_reads_wait_for_its_body_is_not_counted_either(guard):
+    async def handler(request):
+        return Response(await request.body())
+
+    assert (await Caller(guard(handler, budget=1), body=[(3, b"a"), (3, b"b")])).body == b"ab"
+
+
+async def test_probes_are_found_under_a_root_path():
+    app = Middleware(Response(status_code=404))
+    assert (await Caller(app, path="/api/readyz", root_path="/api")).status == 200
+    assert (await Caller(app, path="/other/readyz")).status == 404

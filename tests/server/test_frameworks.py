@@ -88,3 +88,20 @@ async def test_the_middleware_under_another_server(spawn, command):
 
     eventually(ready, 60)
     await holds(server, f"http://127.0.0.1:{port}", ["sync", "async"])
+
+
+def test_a_wsgi_stream_is_closed_when_its_caller_leaves(serve):
+    server = serve(APPS + "on_flask:app")
+    with httpx2.stream("GET", server.url + "/endless") as response:
+        next(response.iter_raw())
+    eventually(lambda: "stream closed" in server.log)
+    assert "Traceback" not in server.log
+
+
+def test_overrun_stops_a_keyed_django_view(serve):
+    server = serve(APPS + "on_django:app", toml='[server]\nbudget = "200ms"\noverrun = "0s"')
+    httpx2.get(server.url + "/sync/warm")
+    response = httpx2.post(server.url + "/async/slow", headers={"Idempotency-Key": "k"})
+    assert response.status_code == 504
+    eventually(lambda: "cancelled" in server.log)
+    assert "Traceback" not in server.log

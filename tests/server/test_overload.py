@@ -5,11 +5,11 @@ import random
 from collections import Counter
 
 import pytest
+from starlette.responses import Response
 
 from onbudget import Middleware
 from onbudget.lab.load import open_loop, poisson
 from onbudget.server.lanes import MAX_LANES, Lanes
-from onbudget.server.routes import UNLISTED
 from tests.server.asgi import Caller
 
 pytestmark = pytest.mark.looptime(noop_cycles=0)
@@ -98,6 +98,30 @@ async def test_three_times_capacity_keeps_goodput_and_spares_other_routes(bottle
     assert shed(others) == shed(probes) == []
 
 
+async def test_an_overload_from_the_very_first_request(bottleneck):
+    assert in_time(await offer(service(bottleneck), (600, 6)), 3, 6) >= 0.85 * 200
+
+
+async def test_neither_cache_hits_nor_unknown_or_neighbouring_paths_hide_a_queue():
+    pool, draw = asyncio.Semaphore(10), random.Random(1)
+
+    async def app(scope, receive, send):
+        if scope["path"].endswith("report") and draw.random() > 0.2:
+            async with pool:
+                await asyncio.sleep(0.05)
+        await Response(status_code=200 if "/v1/" in scope["path"] else 404)(scope, receive, send)
+
+    guarded = Middleware(app)
+    for junk in range(1, 50):
+        await Caller(guarded, path="/" + "x" * (junk % 30) + "y" * (junk // 30))
+    reports, profiles = await asyncio.gather(
+        offer(guarded, (140, 1), (700, 3), path="/api/v1/users/{}/report"),
+        offer(guarded, (100, 4), path="/api/v1/users/{}/profile"),
+    )
+    assert in_time([o for o in reports if o.seconds > 0.04], 2, 4) >= 0.9 * 200
+    assert shed(profiles) == []
+
+
 @pytest.mark.parametrize("method", ["GET", "POST"])
 async def test_a_mild_overload_is_caught_too(bottleneck, method):
     outcomes = await offer(service(bottleneck), (140, 1), (240, 12), method=method)
@@ -148,10 +172,22 @@ async def test_a_dependency_that_merely_gets_slower_sheds_nothing(latency, patie
     assert shed(await offer(app, (200, 5), patience=patience)) == []
 
 
+@pytest.mark.parametrize("after", [0, 0.5])
+async def test_slow_and_scattered_answers_shed_nothing_whatever_chance_does(after):
+    loop = asyncio.get_running_loop()
+    for seed in range(15):
+        draw, step = random.Random(seed), loop.time() + after
+
+        def work(draw=draw, step=step):
+            return asyncio.sleep(0.02 if loop.time() < step else draw.lognormvariate(-after, 0.4))
+
+        assert shed(await offer(service(work), (200, 2.2), patience=[10], seed=seed)) == []
+
+
 async def test_a_limit_that_makes_nothing_quicker_is_dropped():
     loop = asyncio.get_running_loop()
-    app = service(lambda: asyncio.sleep(min(0.02 + max(loop.time() - 1, 0) * 2, 0.7)))
-    assert max(shed(await offer(app, (200, 9))), default=0) < 7
+    app = service(lambda: asyncio.sleep(min(0.02 + max(loop.time() - 1, 0) * 1, 0.7)))
+    assert max(shed(await offer(app, (200, 1), (600, 8)))) < 7
 
 
 async def test_critical_routes_are_never_shed_and_sheddable_ones_go_first(bottleneck):
@@ -181,5 +217,5 @@ async def test_explicit_caps():
 async def test_lanes_are_bounded_whatever_the_paths():
     lanes, draw = Lanes(), random.Random(1)
     paths = ("/".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=9)) for _ in range(20_000))
-    found = {lanes.find({"method": "GET", "path": "/" + path}, UNLISTED) for path in paths}
-    assert len(found) <= MAX_LANES + 1
+    found = {lanes.learn(path) for path in paths}
+    assert 100 < len(found) <= MAX_LANES

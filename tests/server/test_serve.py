@@ -111,13 +111,17 @@ def test_stalled_clients_are_cut_off_and_moving_ones_are_not(serve):
     assert outcomes == dict.fromkeys(cases, True)
 
 
-def test_tls_and_a_stalled_handshake(serve, tmp_path):
+def test_tls_with_a_stalled_handshake_and_a_slow_download(serve, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     authority.configure_trust(trust := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-    server = serve(APP, "--ssl-certfile", "pem", toml='[server]\nread_header_timeout = "1s"')
+    limits = '[server]\nread_header_timeout = "1s"\nwrite_timeout = "1s"'
+    server = serve(APP, "--ssl-certfile", "pem", toml=limits)
     assert httpx2.get(server.url + "/sleep", verify=trust).status_code == 200
     assert until_closed(dial(server)) == b""
+    slow = trust.wrap_socket(dial(server, buffer=32768), server_hostname="127.0.0.1")
+    slow.sendall(b"GET /download?bytes=2000000 HTTP/1.1\r\nConnection: close\r\n\r\n")
+    assert len(until_closed(slow, pause=0.02)) > 2_000_000
 
 
 def test_a_fan_out_is_cancelled_all_the_way_down(serve):
@@ -151,10 +155,10 @@ def test_forwarded_addresses_count_only_from_a_trusted_proxy(serve):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_drains_and_requests_in_flight_finish(serve, workers):
-    server = serve(APP, toml='[server]\ndrain_delay = "2s"', workers=workers)
+    server = serve(APP, toml='[server]\ndrain_delay = "3s"', workers=workers)
     assert get(server.url + "/readyz").status_code == 200
     with ThreadPoolExecutor() as threads:
-        in_flight = threads.submit(httpx2.post, server.url + "/sleep?s=3", timeout=30)
+        in_flight = threads.submit(httpx2.post, server.url + "/sleep?s=4", timeout=30)
         eventually(lambda: "started" in server.log)
         server.signal()
         eventually(lambda: server.log.count("Stopping") == workers)

@@ -195,3 +195,10 @@ async def test_extreme_limits_work(limits, rate, burst, caplog):
     take, bucket = limits(), Bucket.of("all", rate, burst)
     assert [await take(bucket) == 0 for _ in range(3)] == [True, True, burst > 2]
     assert not caplog.records
+
+
+def test_a_transaction_does_not_take_over_from_a_holder_that_said_unknown(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.finish(claim, None)
+    assert store.claim(bid(rerun=True)) == Record("unknown", b"f")

@@ -172,7 +172,7 @@ async def test_our_own_refusals_do_not_use_up_the_key(guard):
     await asyncio.sleep(10)
     assert (await call(app, key="k", headers={"request-timeout-ms": "0"})).status == 504
     await asyncio.sleep(10)
-    assert (await call(app, key="k", body=[b"half", {"type": "http.disconnect"}])).status == 0
+    assert (await call(app, key="k", body=[b"half", {"type": "http.disconnect"}])).status == 499
     await asyncio.sleep(10)
     assert (await call(app, key="k")).body == b"run 2"
 
@@ -356,3 +356,34 @@ async def test_apps_built_in_tests_start_afresh(guard):
         app = guard(Handler(), rate=0.001)
         answer = await call(app, key="k")
         assert (answer.status, answer.replayed) == (201, False)
+
+
+async def test_a_transaction_whose_thread_outlives_overrun_is_not_run_again(guard):
+    inner, gate, runs = FastAPI(), threading.Event(), []
+    inner.middleware("http")(lambda request, go: go(request))  # The handler gets its own task.
+
+    @inner.post("/orders")
+    def order():
+        runs.append(1)
+        return gate.wait(20)
+
+    app = guard(inner, budget=1, overrun=0.01, routes=TRANSACTION)
+    await call(app, "POST /warm-up", key="warm")
+    first = asyncio.create_task(call(app, key="k"))
+    await asyncio.to_thread(eventually, lambda: runs)
+    await asyncio.sleep(1.1)
+    gate.set()
+    await first
+    assert ((await call(app, key="k")).problem, runs) == ((500, "outcome_unknown"), [1])
+
+
+async def test_an_inner_middleware_keeps_its_own_callers_apart(guard):
+    app = guard(guard(Handler(), caller_header="x-account", name="inner"), name="outer")
+    answers = [await call(app, key="k", headers={"x-account": who}) for who in ("a", "b", "a")]
+    assert [answer.body for answer in answers] == [b"run 1", b"run 2", b"run 1"]
+
+
+async def test_a_handlers_redirect_to_its_own_path_with_another_query_is_kept(guard):
+    app = guard(handler := Handler(307, [(b"location", b"/orders?added=1")]))
+    assert [(await call(app, key="k")).replayed for _ in range(2)] == [False, True]
+    assert handler.runs == 1

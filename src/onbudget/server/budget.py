@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import math
 from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from onbudget.core import deadline
@@ -20,10 +21,12 @@ from onbudget.server.asgi import (
     Send,
     Visit,
     discard,
+    header,
     send_problem,
 )
 from onbudget.server.inbox import Inbox
 from onbudget.server.threads import waits_for_thread
+from onbudget.telemetry.logs import logger
 
 WATCH_AFTER = 0.01
 """Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
@@ -56,14 +59,25 @@ class BudgetLayer:
         visit.budget = budget = Budget(scope, receive, send, own, asked, self._settings.overrun)
         token = deadline.current.set(budget.deadline)
         try:
+            if not budget.is_read and _body_is_coming(scope):
+                await budget.secure_body()
             await self._app(scope, budget.receive, budget.send)
         except asyncio.CancelledError:
             if not budget.withdraw():
                 raise
+        except Exception:
+            if not budget.expired:
+                raise
+            # The server would close the connection, which may be serving another request by now.
+            logger.exception("A handler failed after its caller had been given a 504.")
         finally:
             deadline.current.reset(token)
             if answering := budget.close():
                 await answering
+
+
+def _body_is_coming(scope: Scope) -> bool:
+    return header(scope, b"content-length") not in (None, b"0") and not header(scope, b"expect")
 
 
 class Budget(deadline.Interruption):
@@ -73,6 +87,7 @@ class Budget(deadline.Interruption):
         "_alarm",
         "_alarms",
         "_answering",
+        "_complete",
         "_hearing",
         "_inbox",
         "_listeners",
@@ -86,6 +101,7 @@ class Budget(deadline.Interruption):
         "_watching",
         "began",
         "callers_end",
+        "cut_cleanly",
         "deadline",
         "gave_up_at",
         "is_read",
@@ -99,21 +115,22 @@ class Budget(deadline.Interruption):
         visit: Visit = scope[VISIT]
         self._alarms = timers = visit.alarms
         deadline.Interruption.__init__(self, timers.loop)
-        now = visit.arrived
         self._scope, self._receive, self._send, self._overrun = scope, receive, send, overrun
         self._on_answer = visit.on_answer
+        self.began = now = visit.arrived
+        """Its arrival, moved on by the time spent waiting for its body."""
         self.is_read = scope["method"] in READS
         self.callers_end = now + asked
         # A write follows its route's budget alone: a hasty caller must not stop it half way.
         budget = asked if self.is_read and asked < own else own
         self.deadline = deadline.RequestScope(timers.clock, now, budget)
-        self.began = now
-        """Its arrival, moved on by the time spent waiting for its body."""
         self.gave_up_at: float | None = None
         """When its caller left or was given a 504, if that was before the handler answered."""
+        self.cut_cleanly: bool | None = None
+        """`None` unless we stopped a write. False if a thread may have carried on regardless."""
         self.status: int | None = None
         self.left_at_answer = 0.0
-        self._timing = True
+        self._timing, self._complete = True, False
         self._listeners = 0
         self._waiting_since: float | None = None
         self._inbox: Inbox | None = None
@@ -128,29 +145,28 @@ class Budget(deadline.Interruption):
         """The caller has been given a 504, so the handler's own answer goes nowhere."""
         return self._answering is not None
 
+    async def secure_body(self) -> None:
+        """A server drops the unread body of a caller that has left, which would stop a write at
+        the point where it comes to read it. So the start of it is taken at once."""
+        self._open_inbox().put_back(await self.receive())
+
     async def receive(self) -> Message:
-        inbox = self._inbox = self._inbox or Inbox(self._receive)
-        if not inbox.body_read and not self.is_read:
-            return await self._receive_body(inbox)
-        self._listeners += 1
+        inbox = self._open_inbox()
+        listening = inbox.body_read
+        self._listeners += listening
         try:
-            message = await inbox.get()
-            if message["type"] == "http.disconnect" and self._timing:
+            message = await (inbox.get() if listening else self._wait_for_body(inbox))
+            if message["type"] == "http.disconnect":
                 self._caller_left()
-                if not self.is_read:
-                    # Django cancels its view on a disconnect, so a write hears of it later.
-                    await self._may_hear().wait()
+                if listening and not (self.is_read or self._complete):
+                    await self._hold_back_disconnect()
             return message
         finally:
-            self._listeners -= 1
+            self._listeners -= listening
 
-    def _may_hear(self) -> asyncio.Event:
-        self._hearing = self._hearing or asyncio.Event()
-        return self._hearing
-
-    async def _receive_body(self, inbox: Inbox) -> Message:
+    async def _wait_for_body(self, inbox: Inbox) -> Message:
         """The clock stands still while we wait for the caller. `read_timeout` bounds that."""
-        if self.expired or self._waiting_since is not None:
+        if self.gave_up_at is not None or self._waiting_since is not None:
             return await inbox.get()
         self._waiting_since = since = self._alarms.clock()
         try:
@@ -161,10 +177,27 @@ class Budget(deadline.Interruption):
             self.deadline.at += waited
             self.began += waited
 
+    async def _hold_back_disconnect(self) -> None:
+        """Django's views and Starlette's streams stop at the news, so a write hears it only when
+        it has finished or is being stopped. Once it is streaming, it has `overrun` for that."""
+        while not (self._complete or self.cut_cleanly is not None):
+            if self._hearing is None or self._hearing.is_set():
+                self._hearing = asyncio.Event()
+            if self._timing:
+                await self._hearing.wait()
+                continue
+            try:
+                await asyncio.wait_for(self._hearing.wait(), min(self._overrun, 1e9))
+            except TimeoutError:
+                return
+
     def send(self, message: Message) -> Awaitable[None]:
-        if self._timing and message["type"] == "http.response.start":
+        if message["type"] == "http.response.start":
             self.status, self.left_at_answer = message["status"], self.deadline.left()
             self.stand_down()
+        elif not message.get("more_body"):
+            self._complete = True
+            self._wake_listeners()
         return self._send(message) if self._answering is None else discard(message)
 
     def stand_down(self) -> None:
@@ -174,20 +207,27 @@ class Budget(deadline.Interruption):
         self._timing = False
         self._alarms.cancel(self._alarm)
         self.deadline.lift()
-        if self._hearing is not None:
-            self._hearing.set()
+        self._wake_listeners()
         if self._on_answer is not None:
             self._on_answer(self)
 
-    def close(self) -> asyncio.Task[None] | None:
-        """The handler has ended. Returns the 504, if that is still on its way out."""
+    def close(self) -> Awaitable[None] | None:
+        """The handler has ended. Returns what is still to be sent, if anything."""
         if self._timing:
             self.stand_down()
         if self._watching is not None:
             self._watching.cancel()
         if self.struck:
             self.withdraw()
+        if self.status is None and self.gave_up_at is not None and not self.expired:
+            return self._answer_nobody()
         return self._answering
+
+    async def _answer_nobody(self) -> None:
+        """Middleware further out takes the lack of a response for a fault."""
+        with suppress(OSError):
+            await self._send({"type": "http.response.start", "status": 499, "headers": []})
+            await self._send({"type": "http.response.body", "body": b""})
 
     def _ring(self) -> None:
         now = self._alarms.clock()
@@ -204,13 +244,12 @@ class Budget(deadline.Interruption):
             send_problem(self._scope, self._send, 504, "deadline", detail)
         )
         if self.is_read:
-            self._cancel()
+            self._stop()
         else:
-            self._alarm = self._alarms.set(now + self._overrun, self._cancel)
+            self._alarm = self._alarms.set(now + self._overrun, self._stop)
 
     async def _watch(self) -> None:
-        self._inbox = self._inbox or Inbox(self._receive)
-        if await self._inbox.caller_leaves():
+        if await self._open_inbox().caller_leaves():
             self._caller_left()
 
     def _caller_left(self) -> None:
@@ -221,21 +260,32 @@ class Budget(deadline.Interruption):
             self.deadline.at = self.gave_up_at  # For a thread, which can only be told.
             self._alarms.cancel(self._alarm)
             # By way of an alarm, since the task to be cancelled may be the one that is running.
-            self._alarm = self._alarms.set(self.deadline.at, self._cancel)
+            self._alarm = self._alarms.set(self.deadline.at, self._stop)
 
-    def _cancel(self) -> None:
-        if self._listeners and not self._may_hear().is_set():
+    def _stop(self, told: bool = False) -> None:
+        if waits_for_thread(self.task):
+            # Cancelling the wait would not stop the thread, but only free its slot too early.
+            self._alarm = self._alarms.set(self._alarms.clock() + THREAD_POLL, self._stop)
+            return
+        if self.cut_cleanly is None and not self.is_read:
+            # The handler may be in a task of its own, and nothing says which tasks are its.
+            self.cut_cleanly = not any(map(waits_for_thread, asyncio.all_tasks(self._alarms.loop)))
+        if self._listeners and not told:
             # An app that listens for a disconnect stops its handler itself. Were Django
             # cancelled instead, it would leave its view running in a task of its own.
-            self._may_hear().set()
-            later = WIND_DOWN
-        elif waits_for_thread(self.task):
-            # Cancelling the wait would not stop the thread, but only free its slot too early.
-            later = THREAD_POLL
+            self._wake_listeners()
+            later = self._alarms.clock() + WIND_DOWN
+            self._alarm = self._alarms.set(later, lambda: self._stop(told=True))
         else:
             self.strike()
-            return
-        self._alarm = self._alarms.set(self._alarms.clock() + later, self._cancel)
+
+    def _wake_listeners(self) -> None:
+        if self._hearing is not None:
+            self._hearing.set()
+
+    def _open_inbox(self) -> Inbox:
+        self._inbox = self._inbox or Inbox(self._receive)
+        return self._inbox
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self._alarms.loop.create_task(work, context=contextvars.Context())

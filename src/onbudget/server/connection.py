@@ -8,14 +8,25 @@ from typing import Any, ClassVar
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onbudget.core.settings import ServerSettings
+from onbudget.server.asgi import Message, Send
 
 MIN_BODY_RATE = 1024
 """Bytes a second that a body must average, once it has had `read_timeout`."""
+SLICE = 64 * 1024
 
 _TIMED_OUT = (
     b'{"type": "about:blank", "title": "Request Timeout", "status": 408, '
     b'"detail": "The request arrived too slowly.", "reason": "read_timeout"}'
 )
+
+
+async def send_in_slices(send: Send, message: Message) -> None:
+    """TLS would pass a large body on whole to a buffer in which we cannot see it move."""
+    body = message.get("body", b"") if message["type"] == "http.response.body" else b""
+    last = max(len(body) - 1, 0) // SLICE * SLICE
+    for start in range(0, last, SLICE):
+        await send({**message, "body": body[start : start + SLICE], "more_body": True})
+    await send({**message, "body": body[last:]} if last else message)
 
 
 class Connection(HttpToolsProtocol):
@@ -26,6 +37,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        if self.scheme == "https":
+            transport.set_write_buffer_limits(SLICE)
         limits = self.settings
         self._tick = min(limits.read_header_timeout, limits.read_timeout, limits.write_timeout / 4)
         self._tick = min(self._tick, limits.idle_timeout, 60) / 2

@@ -1,7 +1,6 @@
 """Turn an error of ours that the handler let go into 502, 503 or 504."""
 
 import sys
-from collections.abc import Awaitable
 
 from onbudget.core.deadline import RequestScope
 from onbudget.core.errors import status_for
@@ -15,7 +14,6 @@ from onbudget.server.asgi import (
     Scope,
     Send,
     Visit,
-    discard,
     send_problem,
 )
 
@@ -36,13 +34,15 @@ class FailureLayer:
         visit: Visit = scope[VISIT]
         started = False
 
-        def send_or_replace(message: Message) -> Awaitable[None]:
+        async def send_or_replace(message: Message) -> None:
             nonlocal started
             if not started and message["type"] == "http.response.start":
                 started = True
                 if message["status"] >= 500:
-                    return _send_failure(scope, send, message)
-            return send(message) if visit.failed_with is None else discard(message)
+                    await _send_failure(scope, send, message)
+                    return
+            if visit.failed_with is None:
+                await send(message)
 
         try:
             await self._app(scope, receive, send_or_replace)

@@ -98,15 +98,11 @@ class IdempotencyLayer:
 
     async def _keyed(self, scope: Scope, receive: Receive, send: Send) -> None:
         if outer := scope.get(RECORDING):
-            # A middleware further out holds the key, but only we see past our own 504.
-            outer.over.set()
-            recording = Recording(outer.keeper, outer.claim, self._settings, scope)
-            await recording.run(self._app, receive, send)
-        else:
-            try:
-                await self._guard(scope, receive, send)
-            except _Refusal as refusal:
-                await refusal.send(scope, send)
+            await outer.hand_over()
+        try:
+            await self._guard(scope, receive, send)
+        except _Refusal as refusal:
+            await refusal.send(scope, send)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         values = [value for name, value in scope["headers"] if name == KEY]
@@ -203,7 +199,8 @@ def _follows_redirect(claim: Claim, record: Record, scope: Scope) -> bool:
     if record.response is None or same_request(claim.fingerprint, record.fingerprint):
         return False
     path: str = scope["path"]
-    return redirect_target(record.response, path) == path
+    target = redirect_target(record.response, path)
+    return target is not None and target[0] == path
 
 
 async def _replay(claim: Claim, record: Record, send: Send) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 
 from onbudget.server.asgi import Message, Receive
 
-READ_AHEAD = 64 * 1024
+READ_AHEAD = 1024 * 1024
 
 
 class Inbox:
@@ -27,6 +27,9 @@ class Inbox:
                     return await self._pull()
         return self._ahead.popleft()
 
+    def put_back(self, message: Message) -> None:
+        self._ahead.appendleft(message)
+
     async def caller_leaves(self) -> bool:
         """Wait for a disconnect. False if it cannot be watched for: too much body is unread."""
         room = READ_AHEAD
@@ -35,7 +38,7 @@ class Inbox:
                 message = await self._pull()
                 if not self.gone:
                     self._ahead.append(message)
-                    room -= max(len(message.get("body", b"")), 1024)
+                    room -= max(len(message.get("body", b"")), 4096)
         return self.gone
 
     async def _pull(self) -> Message:

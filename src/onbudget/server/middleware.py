@@ -18,7 +18,7 @@ from onbudget.server.observation import METRICS_PATH, ObservationLayer, answer_s
 from onbudget.server.overload import OverloadLayer
 from onbudget.server.probes import PROBES, answer_probe
 from onbudget.server.ratelimit import RateLimitLayer, limits_rate
-from onbudget.server.routes import Routes
+from onbudget.server.routes import Routes, route_path
 from onbudget.stores.store import Store
 
 GUARDED = "onbudget.guarded"
@@ -86,6 +86,7 @@ class Middleware:
             for key, table in (routes or {}).items():
                 listed[key] = build(RouteSettings, table, f"routes[{key!r}]:", written=False)
             self._routes = Routes(listed)
+            self._own_paths = (*PROBES, METRICS_PATH) if self.settings.metrics else PROBES
             self._chain = self._layers(listed, caller)
             self._observed = ObservationLayer(self._chain, self.settings)
         except ConfigError as fault:
@@ -126,15 +127,17 @@ class Middleware:
             raise ConfigError(str(self._fault))
         elif scope["type"] != "http":
             await self.app(scope, receive, send)
-        elif scope["path"] == METRICS_PATH and self.settings.metrics:
-            await answer_scrape(scope, send, self.settings)
-        elif scope["path"] not in PROBES:
+        elif not (scope["path"].endswith(self._own_paths) and route_path(scope) in self._own_paths):
             scope[VISIT] = visit = Visit(self._routes.match(scope), scope.get(VISIT))
             chain = self._observed if self._observed.wanted() else self._chain
             try:
                 await chain(scope, receive, send)
             finally:  # This also breaks a cycle, which would cost more to collect than all of this.
-                scope[VISIT] = visit.outer
+                scope[VISIT] = outer = visit.outer
+                if outer is not None:
+                    outer.refusal = visit.refusal
+        elif route_path(scope) == METRICS_PATH:
+            await answer_scrape(scope, send, self.settings)
         elif self.settings.probes:
             await answer_probe(scope, send)
         else:

@@ -7,6 +7,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from onbudget.core.settings import RequestSettings
 from onbudget.server.asgi import DO_NOT_RETRY, VISIT, App, Message, Receive, Scope, Send, Visit
+from onbudget.server.budget import Budget
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Claim, Response
 
@@ -19,12 +20,13 @@ FAILED = Response(500, [], None)
 """The handler raised. Whatever answer that led to was made outside this layer."""
 
 
-def redirect_target(response: Response, path: str) -> str | None:
-    """The path to which a response from `path` tells its caller to send the same request."""
+def redirect_target(response: Response, path: str) -> tuple[str, str] | None:
+    """The path and query to which a response from `path` tells its caller to send the same request."""
     location = dict(response.headers).get(b"location")
     if response.status in (307, 308) and location is not None:
         with suppress(ValueError):
-            return unquote(urlsplit(urljoin(path, location.decode("latin-1"))).path)
+            url = urlsplit(urljoin(path, location.decode("latin-1")))
+            return unquote(url.path), url.query
     return None
 
 
@@ -32,45 +34,42 @@ class Recording:
     def __init__(
         self, keeper: Keeper, claim: Claim, settings: RequestSettings, scope: Scope
     ) -> None:
-        self.keeper, self.claim = keeper, claim
+        self._keeper, self._claim = keeper, claim
         self._settings, self._scope = settings, scope
         self._visit: Visit = scope[VISIT]
+        self._budget: Budget = scope[VISIT].budget
         self._head: Response | None = None
         self._length: int | None = None
         self._body = bytearray()
         self._gone_since = math.inf
-        self.over = asyncio.Event()
-        """The claim has been ended, or has passed to a middleware further in."""
+        self._over = False
 
     async def run(self, app: App, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+        self._send = send
         scope = self._scope
         scope[RECORDING] = self
         if offered := scope.get("extensions"):
             scope["extensions"] = {k: v for k, v in offered.items() if k not in _UNRECORDABLE}
         outcome = None  # Cancelled in mid-write, unless we learn otherwise.
         try:
-            await app(scope, self.receive, self.send)
+            await app(scope, receive, self.send)
             outcome = FAILED
         except Exception:
             outcome = FAILED
             raise
         finally:
             scope.pop(RECORDING, None)
-            if not self.over.is_set():
-                await self._end(self._head or outcome)
+            if not self._over:
+                stopped = self._budget.cut_cleanly is not None
+                await self._end(self._head or (None if stopped else outcome))
 
-    async def receive(self) -> Message:
-        message = await self._receive()
-        if message["type"] == "http.disconnect" and not self.over.is_set():
-            # A stream would stop at this news, and its repeat would want the rest.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(self._settings.overrun, 1e9)):
-                    await self.over.wait()
-        return message
+    async def hand_over(self) -> None:
+        """A middleware further in has its own store and its own idea of callers. It decides."""
+        self._over = True
+        await self._keeper.release(self._claim)
 
     async def send(self, message: Message) -> None:
-        if not self.over.is_set():
+        if not self._over:
             if message["type"] == "http.response.start":
                 message = await self._start(message)
             elif message["type"] == "http.response.body":
@@ -80,7 +79,7 @@ class Recording:
         except OSError:  # How some servers say that the caller has gone.
             now = asyncio.get_running_loop().time()
             self._gone_since = min(self._gone_since, now)
-            if self.over.is_set() or now - self._gone_since > self._settings.overrun:
+            if self._over or now - self._gone_since > self._settings.overrun:
                 raise
 
     async def _start(self, message: Message) -> Message:
@@ -113,26 +112,28 @@ class Recording:
 
     def _frees(self, response: Response | None) -> bool:
         """Whether the write is known not to have happened."""
-        if self._visit.route.settings.transaction and (response is None or response.status >= 400):
+        transaction = self._visit.route.settings.transaction
+        if response is None:  # A cancellation rolls back, unless a thread went on to commit.
+            return transaction and bool(self._budget.cut_cleanly)
+        if transaction and response.status >= 400:
             return True
-        if response is None or self._visit.failed_with is not None:
+        if self._visit.failed_with is not None:
             return False
-        # A redirect to the same path is a router's, for a slash or for https. Any other may be
+        # A redirect to the same URL is a router's, for a slash or for https. Any other may be
         # the handler's, after its work.
-        path = self._scope["path"]
+        path, query = self._scope["path"], self._scope.get("query_string", b"").decode("latin-1")
         target = redirect_target(response, path)
-        to_itself = target is not None and target.rstrip("/") == path.rstrip("/")
-        return to_itself or response.status in _NOTHING_DONE
+        to_itself = target and (target[0].rstrip("/"), target[1]) == (path.rstrip("/"), query)
+        return bool(to_itself) or response.status in _NOTHING_DONE
 
     async def _end(self, response: Response | None) -> None:
-        self.over.set()
+        self._over = True
         self._body.clear()
         if self._frees(response):
-            stored = self.keeper.release(self.claim)
+            stored = self._keeper.release(self._claim)
         else:
-            stored = self.keeper.finish(self.claim, response)
-        assert self._visit.budget is not None
-        left = self._visit.budget.deadline.left()  # A slow store must not make a 504 of an answer.
+            stored = self._keeper.finish(self._claim, response)
+        left = self._budget.deadline.left()  # A slow store must not make a 504 of an answer.
         await asyncio.wait(
             [stored], timeout=min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
         )

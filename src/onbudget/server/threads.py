@@ -1,25 +1,24 @@
-"""Tell whether a handler is running in a thread, where a cancellation cannot reach it."""
+"""Tell whether a task is waiting for a thread, where a cancellation cannot reach."""
 
 import asyncio
 from typing import Any
 
-# Where frameworks wait for a thread that has started. Waiting for a free one is further down.
-_THREAD_WAITS = (
-    "AsyncIOBackend.run_sync_in_worker_thread",  # Starlette, FastAPI
-    "SyncToAsync.__call__",  # Django
-    "ThreadSensitiveContext.__aexit__",
-    "_run_sync_asyncio",  # Litestar
-    "WSGIResponder.__call__",  # WSGI apps, through a2wsgi
-    "to_thread",
-)
-
 
 def waits_for_thread(task: asyncio.Task[Any]) -> bool:
-    """Frameworks have no common way to say so, so look at what the task is waiting in."""
-    innermost = ""
+    """Frameworks have no common way to say so, so look at what the task is waiting in.
+
+    Our own waits for a store do not count, and nor does anyio's wait for a free thread.
+    """
+    innermost = None
     step: Any = task.get_coro()
-    while hasattr(step, "cr_await"):
+    while getattr(step, "cr_frame", None) is not None:
         if step.__qualname__ not in ("wait", "_wait"):  # asyncio's own, which say nothing.
-            innermost = step.__qualname__
+            innermost = step
         step = step.cr_await
-    return innermost in _THREAD_WAITS
+    if innermost is None or innermost.cr_frame.f_globals["__name__"].startswith("onbudget.stores"):
+        return False
+    if innermost.__qualname__.endswith(("run_sync_in_worker_thread", "SyncToAsync.__call__")):
+        return True  # Starlette and Django.
+    # Everyone else awaits the future of `run_in_executor`, which is chained to the thread's.
+    callbacks = getattr(getattr(task, "_fut_waiter", None), "_callbacks", None) or ()
+    return any("_chain_future" in getattr(call, "__qualname__", "") for call, _ in callbacks)

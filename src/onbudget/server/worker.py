@@ -11,6 +11,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,7 +21,7 @@ from onbudget.core.errors import ConfigError
 from onbudget.core.settings import RequestSettings, RouteSettings, ServerSettings
 from onbudget.server.apps import load_app
 from onbudget.server.asgi import App, Receive, Scope, Send
-from onbudget.server.connection import Connection
+from onbudget.server.connection import Connection, send_in_slices
 from onbudget.server.listener import Listener
 from onbudget.server.middleware import GUARDED, Middleware
 from onbudget.server.probes import PROBES, READINESS, answer_probe
@@ -104,6 +105,8 @@ class Worker(uvicorn.Server):
             draining = self.should_exit and scope["path"] == READINESS
             if self._answers_probes or draining:
                 return answer_probe(scope, send, draining=draining)
+        if scope.get("scheme") == "https":
+            send = partial(send_in_slices, send)
         return self._app(scope, receive, send)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -26,7 +26,7 @@ class Claim(Struct, frozen=True):
     """Names this bid. Only its holder can end a claim."""
     fingerprint: bytes
     rerun: bool
-    """It may take over from the same request, if that one's outcome is unknown."""
+    """It may take over from the same request, if that one's process has died."""
     # For operators.
     key: str
     caller: str | None

@@ -37,9 +37,10 @@ if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint}} end
 if response then return {{'done', held_for, response}} end
 if holder and not ours then
   if tonumber(lapses) > now then return {{'running', held_for}} end
-  if extra ~= 'rerun' or held_for ~= fingerprint then return {{'unknown', held_for}} end
+  local died = lapses ~= '0' and held_for == fingerprint
+  if not (died and extra == 'rerun') then return {{'unknown', held_for}} end
   -- It may be Redis that was away. Before a write runs again, its holder gets a last chance.
-  if doubted == '0' and lapses ~= '0' then
+  if doubted == '0' then
     redis.call('HSET', record, 'lapses', now + lease / 2, 'doubted', 1)
     return {{'running', held_for}}
   end

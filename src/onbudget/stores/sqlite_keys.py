@@ -33,6 +33,7 @@ _SCHEMA = (
 )
 # More go than come, so expired records cannot pile up, and no request pays for a great sweep.
 _PURGE = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires < ? LIMIT 16)"
+_HOLDER = "SELECT holder FROM records WHERE id = ?"  # None if it said "unknown" itself.
 _OURS = "id = ? AND token = ? AND response IS NULL"
 
 
@@ -56,7 +57,9 @@ class SqliteKeys:
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 if (record := self._read(db, claim)) and not (
-                    claim.rerun and record == Record("unknown", claim.fingerprint)
+                    claim.rerun
+                    and record == Record("unknown", claim.fingerprint)
+                    and db.execute(_HOLDER, (claim.id,)).fetchone()[0] is not None
                 ):
                     return record
                 self._be_present()
