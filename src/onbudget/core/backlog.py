@@ -2,7 +2,10 @@
 read the queue from the lag of a timer that should tick every `TICK_EVERY`."""
 
 import math
+from collections import deque
 from collections.abc import Hashable
+
+from onbudget.core.congestion import CALM_AFTER
 
 TICK_EVERY = 0.01
 PUNCTUAL = 0.002
@@ -12,7 +15,6 @@ TARGET = 0.08
 ALARMING = 0.1
 CROWD = 16
 """Requests in one turn. At 70% of capacity, chance gathers so many once in about 100,000 turns."""
-CALM_AFTER = 1.0
 
 
 class _Spell:
@@ -21,13 +23,16 @@ class _Spell:
     def __init__(self) -> None:
         self.turns = self.admitted = self.crowd = 0
         self.worst = 0.0
+        self.earlier_worsts: deque[float] = deque(maxlen=4)
         self.last = -math.inf
         self.growing = False
 
     def outgrown_by(self, lag: float) -> bool:
         """Sharply, as in a heavy overload, or after many turns, as in a mild one."""
         sharply = self.admitted >= CROWD / 2 and lag >= max(ALARMING, 1.5 * self.worst)
-        return sharply or (self.turns >= 4 and lag >= max(3 * ALARMING, self.worst))
+        # Callers that wait their turn make a lag that is long but flat.
+        slowly = self.turns > 4 and lag >= max(3 * ALARMING, 1.3 * self.earlier_worsts[0])
+        return sharply or slowly
 
 
 class Backlog:
@@ -89,6 +94,7 @@ class Backlog:
             self._spell = _Spell()
         if lag > LATE:
             spell.turns, spell.worst, spell.last = spell.turns + 1, max(spell.worst, lag), now
+            spell.earlier_worsts.append(spell.worst)
 
     def _judge(self, lag: float, now: float) -> None:
         spell = self._spell

@@ -28,7 +28,8 @@ class OverloadLayer:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]
-        lane, route = self._lanes.find(scope, visit.route), visit.route.settings
+        path = scope["method"] + scope["path"][:200]
+        lane, route = self._lanes.find(path, visit.route), visit.route.settings
         at_cap = self._running == self._settings.max_concurrency
         if at_cap or lane.running == route.max_concurrency:
             detail = "Too many requests are in progress."
@@ -39,7 +40,7 @@ class OverloadLayer:
                 await send_problem(scope, send, 503, "overloaded", "The server is overloaded.")
                 return
             lane.in_flight += 1
-            visit.on_answer = partial(self._account, lane)
+            visit.on_answer = partial(self._account, lane, None if visit.route.name else path)
         self._running += 1
         lane.running += 1
         try:
@@ -75,13 +76,12 @@ class OverloadLayer:
                 self._backlog.due - now, self._tick, timers, context=contextvars.Context()
             )
 
-    def _account(self, lane: Lane, budget: Budget) -> None:
+    def _account(self, lane: Lane, path: str | None, budget: Budget) -> None:
         lane.in_flight -= 1
         now = budget.deadline.clock()
         if budget.gave_up_at is not None:
             lane.gave_up(budget.gave_up_at - budget.began)
-        elif budget.status is not None and budget.status >= 500:
-            lane.gave_up(now - budget.began)  # As when the pool's own timeout strikes.
         # An error may be quick because it never reached the pool.
-        if budget.status is not None and budget.status < 400:
+        answered = budget.status is not None and budget.status < 400
+        if answered and (path is None or self._lanes.learn(path) is lane):
             lane.answered(now - budget.began, now, now - self._backlog.last_idle)
