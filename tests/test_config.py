@@ -127,7 +127,10 @@ DEPENDENCY = '[dependencies.stock]\nurl = "http://stock"\n'
         (DEPENDENCY + 'timeouts = "1s"', "must be a list"),
         (DEPENDENCY + 'timeout = "1s"', "Did you mean 'timeouts'"),
         (DEPENDENCY + 'timeouts = ["1s"]\nattempts = 2', "[dependencies.stock] timeouts sets"),
-        (DEPENDENCY + 'timeouts = ["20s", "1s"]', "uses up [server] budget"),
+        (
+            '[server]\nbudget = "1s"\n' + DEPENDENCY + 'timeouts = ["2s", "1s"]',
+            "uses up [server] budget",
+        ),
         (DEPENDENCY + 'timeouts = ["2s", "1s"]\ntotal = "1s"', "uses up total"),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
         pytest.param("#" * 2**21, "limit of 1 MiB", id="large"),

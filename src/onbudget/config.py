@@ -1,6 +1,7 @@
 """`onbudget.toml` as typed values, with the environment laid over it."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -47,20 +48,22 @@ class Config:
         """A client for `[dependencies.NAME]`. `options` are `AsyncClient`'s."""
         from onbudget.client.httpx import AsyncClient
 
-        return AsyncClient(**self._client_options(name) | options)
+        return AsyncClient(**self._client_options(name, options))
 
     def client(self, name: str, **options: Any) -> "Client":
         """A sync client for `[dependencies.NAME]`. `options` are `Client`'s."""
         from onbudget.client.httpx import Client
 
-        return Client(**self._client_options(name) | options)
+        return Client(**self._client_options(name, options))
 
-    def _client_options(self, name: str) -> dict[str, Any]:
+    def _client_options(self, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
         if name not in self.dependencies:
             known = ", ".join(self.dependencies) or "none"
             raise ConfigError(f"{self.source}: there is no [dependencies.{name}]. It has: {known}.")
         settings = vars(self.dependencies[name]).copy()
-        return {"base_url": settings.pop("url"), **settings}
+        if "limits" in options:
+            del settings["pool"]
+        return {"base_url": settings.pop("url"), **settings, **options}
 
 
 def load(path: str | os.PathLike[str] = DEFAULT_FILE) -> Config:
@@ -76,8 +79,8 @@ def load(path: str | os.PathLike[str] = DEFAULT_FILE) -> Config:
 
 def parse(document: Mapping[str, Any], source: str) -> Config:
     """The values of a document, each valid by itself."""
-    for key in document.keys() & keys_of(ServerSettings).keys():
-        raise ConfigError(f"{source}: {key} is outside any table. Put it under [server].")
+    if stray := [key for key in document if key in keys_of(ServerSettings)]:
+        raise ConfigError(f"{source}: {stray[0]} is outside any table. Put it under [server].")
     check_keys(document, ("server", "routes", "dependencies"), f"{source}: the file")
     server = dict(
         check_keys(document.get("server", {}), keys_of(ServerSettings), f"{source}: [server]")
@@ -159,6 +162,8 @@ def check_consistency(config: Config) -> None:
             key = "require_key" if route.require_key else "transaction"
             raise ConfigError(f"{place} {key} needs [server] idempotency, which is off. Drop one.")
     budgets = [server.budget, *(r.budget for r in config.routes.values() if r.budget is not None)]
+    if budgets == [ServerSettings.budget]:  # Nobody wrote it: the file may be a client's alone.
+        budgets = [math.inf]
     for name, dependency in config.dependencies.items():
         place, policy = f"{config.source}: [dependencies.{name}]", dependency.policy
         if not policy.timeouts or len(policy.timeouts) < 2:

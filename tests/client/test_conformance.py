@@ -4,6 +4,7 @@ import asyncio
 import io
 import socket
 import threading
+import time
 
 import pytest
 
@@ -20,7 +21,7 @@ KEY, LEFT = "Idempotency-Key", "Request-Timeout-Ms"
 )
 async def test_a_read_is_retried(connect, peer, fault):
     server = peer(fault, reply(body=b"whole"))
-    answer = await connect(timeouts=[0.4, 20])("GET", server.url)
+    answer = await connect(timeouts=[0.7, 20])("GET", server.url)
     assert (answer.status, answer.body, len(server.seen)) == (200, b"whole", 2)
 
 
@@ -161,16 +162,16 @@ async def test_a_stalled_handshake_has_its_own_limit_and_was_never_sent(connect)
 
 
 async def test_the_header_timeout_cuts_an_attempt_but_not_a_slow_body(connect, peer):
-    slow_body = drip(b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n", count=10, every=0.06)
+    slow_body = drip(b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n", count=10, every=0.09)
     server = peer(hang, slow_body)
-    answer = await connect(header_timeout=0.4, total=20)("GET", server.url)
+    answer = await connect(header_timeout=0.7, total=20)("GET", server.url)
     assert (answer.body, len(server.seen)) == (b"x" * 10, 2)
 
 
 async def test_a_streamed_response_is_the_users_once_its_headers_arrive(connect, peer):
-    slow_body = drip(b"HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n", count=12)
+    slow_body = drip(b"HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n", count=12, every=0.1)
     server = peer(reply(503), slow_body)
-    assert await connect(total=0.5).stream(server.url) == b"x" * 12
+    assert await connect(total=1).stream(server.url) == b"x" * 12
 
 
 async def test_a_bad_certificate_passes_straight_through(connect, peer, tls):
@@ -226,10 +227,10 @@ async def test_a_connection_that_the_server_closed_while_idle_costs_no_call(conn
 
 
 async def test_waiting_for_the_pool_is_its_own_error(connect, peer):
-    server, client = peer(hang, reply()), connect(Pool(max_per_host=1), total=1, attempts=1)
+    server, client = peer(hang, reply()), connect(Pool(max_per_host=1), total=2, attempts=1)
     holder = asyncio.create_task(client("GET", server.url))
     await asyncio.to_thread(eventually, lambda: server.seen)
-    with deadline(0.05), pytest.raises(PoolFull) as caught:
+    with deadline(0.5), pytest.raises(PoolFull) as caught:
         await client("GET", server.url)
     assert status_for(caught.value) == 503
     assert (await client("GET", server.url, policy=Policy(total=20))).status == 200
@@ -261,3 +262,64 @@ async def test_a_retried_function_neither_multiplies_attempts_nor_redoes_a_write
     with pytest.raises(RuntimeError):
         await function()
     assert len(server.seen) == attempts
+
+
+async def test_a_retried_function_does_not_redo_a_write_that_succeeded(connect, peer):
+    server, client = peer(reply(201, after=0.2)), connect(idempotency_keys=True)
+
+    @retry(Policy(timeouts=[0.1, 20]))
+    async def function():
+        assert (await client("POST", server.url)).status == 201  # Not cut at the outer rung.
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        await function()
+    assert len(server.seen) == 1
+
+
+async def test_a_retried_function_is_repeated_after_a_read_that_recovered(connect, peer):
+    server, client, runs = peer(reply(503), reply()), connect(), []
+
+    @retry(Policy(backoff=0))
+    async def function():
+        runs.append(await client("GET", server.url))
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        await function()
+    assert len(runs) == 3
+
+
+async def test_the_users_key_does_not_follow_a_redirect_to_another_origin(connect, peer):
+    away = peer()
+    home = peer(reply(307, location=away.url))
+    await connect()("POST", home.url, b"order", headers={KEY: "mine"})
+    assert [seen.headers[KEY] for seen in (*home.seen, *away.seen)] == ["mine", None]
+
+
+async def test_a_file_is_sent_whole_after_a_redirect(connect, peer):
+    server = peer(reply(307, location="/moved"), reply())
+    await connect()("PUT", server.url, io.BytesIO(b"data"))
+    assert [seen.body for seen in server.seen] == [b"data"] * 2
+
+
+async def test_the_header_timeout_does_not_run_during_an_upload(connect, peer):
+    def chunks():
+        yield b"slow "
+        time.sleep(0.6)
+        yield b"upload"
+
+    async def async_chunks():
+        yield b"slow "
+        await asyncio.sleep(0.6)
+        yield b"upload"
+
+    server, client = peer(), connect(header_timeout=0.5, total=20)
+    await client("POST", server.url, async_chunks() if connect.is_async else chunks())
+    assert server.seen[0].body == b"slow upload"
+
+
+async def test_a_discarded_stream_is_hung_up_on(connect, peer):
+    server = peer(drip(b"HTTP/1.1 503 Busy\r\nContent-Length: 600\r\n\r\n"), reply())
+    assert await connect().stream(server.url) == b"ok"
+    await asyncio.to_thread(eventually, lambda: server.seen[0].hung_up)

@@ -15,6 +15,7 @@ import pytest
 
 import onbudget
 from onbudget import AsyncClient, Client, DeadlineExceeded, Policy, Pool, deadline
+from onbudget.core.dependency import MAX_ORIGINS, Origins
 from tests.conftest import eventually
 from tests.peer import drip, free_port, hang, reply, reset
 
@@ -285,3 +286,81 @@ async def test_http2_shares_a_connection_and_survives_cut_attempts(spawn, tmp_pa
         assert (await client.get("/sleep")).status_code == 200
     with Client(**options) as client:
         assert client.get("/sleep").http_version == "HTTP/2"
+
+
+@pytest.mark.looptime
+async def test_an_sdk_sees_httpx2s_default_timeout_and_so_passes_its_own():
+    async def slow(request):
+        await asyncio.sleep(20)
+        return httpx2.Response(200)
+
+    client = AsyncClient(transport=httpx2.MockTransport(slow), base_url="http://test")
+    assert client.timeout == httpx2.Client().timeout
+    for timeout in (600, None):
+        assert (await client.send(client.build_request("POST", "/", timeout=timeout))).is_success
+
+
+def test_a_streamed_body_has_httpx2s_read_timeout(peer):
+    with Client() as client, client.stream("GET", peer().url) as response:
+        assert response.request.extensions["timeout"]["read"] == 5
+
+
+async def test_a_token_fetched_from_another_origin_does_not_make_that_home(fetch, peer):
+    issuer, api = peer(), peer()
+
+    class Token(httpx2.Auth):
+        def auth_flow(self, request):
+            yield httpx2.Request("POST", issuer.url)
+            yield request
+
+    await fetch("POST", api.url, auth=Token(), headers={"Idempotency-Key": "mine"})
+    assert api.seen[0].headers["Idempotency-Key"] == "mine"
+    assert issuer.seen[0].headers["Request-Timeout-Ms"] is None
+
+
+@pytest.mark.looptime
+async def test_a_hedges_quick_4xx_waits_for_the_first_attempt_and_a_file_is_not_hedged():
+    sent = []
+
+    async def answer(request):
+        sent.append(first := not sent)
+        await asyncio.sleep(1 if first else 0)
+        return httpx2.Response(204 if first else 404)
+
+    policy = Policy(timeouts=[0.1, 2, 2], hedge=True, backoff=0)
+    client = AsyncClient(transport=httpx2.MockTransport(answer), policy=policy)
+    assert ((await client.delete("http://test")).status_code, len(sent)) == (204, 2)
+    sent.clear()  # The first attempt is cut before the second reads the file, and so cannot win.
+    assert (await client.put("http://test", content=io.BytesIO(b"x"))).status_code == 404
+
+
+@pytest.mark.looptime
+async def test_an_interrupting_deadline_keeps_the_account_of_the_call():
+    client = AsyncClient(transport=httpx2.MockTransport(lambda request: asyncio.sleep(9)))
+    with pytest.raises(httpx2.TimeoutException, match="attempt 1: no answer in 300 ms"):
+        async with deadline(0.3):
+            await client.get("http://test")
+
+
+async def test_waits_for_the_pool_do_not_open_the_breaker(peer):
+    server = peer()
+    async with AsyncClient(pool=Pool(max_per_host=1)) as client:
+        async with client.stream("GET", server.url):
+            for _ in range(60):
+                with pytest.raises(httpx2.PoolTimeout):
+                    await client.get(server.url, policy=Policy(attempts=1), timeout=0.001)
+        assert (await client.get(server.url)).is_success
+
+
+async def test_idle_connections_and_origins_are_bounded_over_all_hosts(peer):
+    servers = [peer(), peer()]
+    async with AsyncClient(pool=Pool(max_idle=1)) as client:
+        for server in servers * 2:
+            await client.get(server.url)
+    assert len({seen.port for seen in servers[0].seen}) == 2
+
+    origins = Origins()
+    first = origins.get("http", "host-0", QUICK)
+    for number in range(MAX_ORIGINS + 1):
+        origins.get("http", f"host-{number}", QUICK)
+    assert origins.get("http", "host-0", QUICK) is not first

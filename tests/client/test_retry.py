@@ -171,6 +171,25 @@ async def test_a_cancellation_at_any_moment_gets_through_and_leaves_nothing(when
 
 
 @virtual
+async def test_a_cancellation_whose_clean_up_fails_is_not_retried():
+    runs = []
+
+    @retry
+    async def function():
+        runs.append(1)
+        try:
+            await asyncio.sleep(1)
+        finally:
+            raise ConnectionError
+
+    task = asyncio.create_task(function())
+    await asyncio.sleep(0.5)
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+    assert runs == [1]
+
+
+@virtual
 async def test_the_happy_path_creates_no_task():
     before = asyncio.all_tasks()
 
@@ -314,8 +333,8 @@ class TestOutages:
     @virtual
     async def test_with_the_quota_empty_an_attempt_keeps_waiting(self):
         function = scripted(Policy(timeouts=[0.05, 1], retry_quota=0), 0.5)
-        results = await asyncio.gather(*(function() for _ in range(100)))
-        assert len(results) == 100
+        await asyncio.gather(*(function() for _ in range(100)))
+        assert len(function.starts) == 120
         assert len(function.cancelled) == 20
 
     @virtual

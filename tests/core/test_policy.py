@@ -43,6 +43,7 @@ def test_it_is_an_immutable_value():
         ({"total": "5"}, "not a duration"),
         ({"backoff": 2, "max_backoff": 1}, "under backoff"),
         ({"hedge": True}, "two or more timeouts"),
+        ({"idempotency_keys": "false"}, "True or False"),
         ({"retry_quota": -1}, "0 or more"),
     ],
 )
@@ -66,12 +67,12 @@ def test_backoff_doubles_to_its_cap_and_is_jittered_down_to_half(attempt, draw):
 
 
 def _draw(results):
+    random.seed(1)  # As an app may, for reasons of its own.
     results.put(call.draw())
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_jitter_differs_between_forked_workers():
-    random.seed(1)
     fork = multiprocessing.get_context("fork")
     results = fork.SimpleQueue()
     for _ in range(2):

@@ -32,6 +32,7 @@ from onbudget.core.wire import KEY_HEADER
 __all__ = ["ClientSession"]
 
 _RETIRES = "onbudget_retires"
+_TRIM_AFTER = 0.05
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, ConnectionError)
 
@@ -116,13 +117,16 @@ class _Exchange(Exchange[aiohttp.ClientResponse], AsyncWork[aiohttp.ClientRespon
             request = copy.copy(request)
             request.headers = request.headers.copy()
         self.stamp(request.headers, attempt)
+        if request.body:
+            request.write_bytes = partial(_upload, request, attempt)  # type: ignore[method-assign]
         token = flight.set((self.call, attempt))
         try:
             response = await self._handler(request)
         finally:
             flight.reset(token)
+            vars(request).pop("write_bytes", None)
         whole = response.content.is_eof() and response.content.exception() is None
-        if not whole and response.status != 101 and self.journey.reads_body(response.status):
+        if not (whole or _is_endless(response)) and self.journey.reads_body(response.status):
             await self._read(response, attempt)
         return response
 
@@ -155,6 +159,18 @@ class _Exchange(Exchange[aiohttp.ClientResponse], AsyncWork[aiohttp.ClientRespon
         )
 
 
+async def _upload(request: aiohttp.ClientRequest, attempt: Attempt, *args: Any) -> None:
+    """Keeps the wait for the response's headers from starting before the body is out."""
+    attempt.enter("send")
+    await type(request).write_bytes(request, *args)
+    if attempt.phase == "send":
+        attempt.enter("headers")
+
+
+def _is_endless(response: aiohttp.ClientResponse) -> bool:
+    return response.status == 101 or response.content_type == "text/event-stream"
+
+
 def _kind(body: Any) -> Body:
     if not body or isinstance(body, aiohttp.BytesPayload):
         return "bytes"
@@ -167,6 +183,7 @@ class _Connector(aiohttp.TCPConnector):
     def __init__(self, limits: Pool) -> None:
         options = keepalive_options(limits)
         self._limits = limits
+        self._trimming = False
 
         def open_socket(address: Any) -> socket.socket:
             sock = socket.socket(*address[:3])
@@ -201,3 +218,16 @@ class _Connector(aiohttp.TCPConnector):
     def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
         old = time.monotonic() >= getattr(protocol, _RETIRES, 0.0)
         super()._release(key, protocol, should_close=should_close or old)
+        if not self._trimming:
+            # Not at once: aiohttp releases a whole batch before any of its tasks asks again.
+            self._trimming = True
+            self._loop.call_later(_TRIM_AFTER, self._trim)
+
+    def _trim(self) -> None:
+        self._trimming, room = False, self._limits.max_idle
+        for key, idle in list(self._conns.items()):
+            while len(idle) > min(room, self._limits.max_idle_per_host):
+                idle.popleft()[0].close()
+            room -= len(idle)
+            if not idle:
+                del self._conns[key]

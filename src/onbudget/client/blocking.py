@@ -21,7 +21,8 @@ def allowance(timeout: float | None) -> float | None:
     now = call.clock()
     if call.is_due(attempt, now):
         raise TimeoutError("timed out")
-    left = min(attempt.next_check(now) - now, math.inf if timeout is None else timeout)
+    due = attempt.next_check(now) if attempt.phase == "headers" else attempt.at
+    left = min(due - now, math.inf if timeout is None else timeout)
     return None if left == math.inf else left
 
 

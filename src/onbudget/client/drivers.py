@@ -9,7 +9,7 @@ from onbudget.client.observation import Trace, log_failure, measure
 from onbudget.client.work import AsyncWork, Setback, SyncWork, Work, blame, give_up, judge
 from onbudget.core.alarms import Alarms
 from onbudget.core.attempt import Attempt
-from onbudget.core.call import Call
+from onbudget.core.call import SHORTEST_ATTEMPT, Call
 from onbudget.core.deadline import Interruption, current
 from onbudget.core.errors import ConfigError
 from onbudget.core.policy import Policy
@@ -59,6 +59,9 @@ async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
                     raise
                 setback: Setback | None = Setback(call.cut(attempt, call.clock()))
             except Exception as error:
+                # A cancellation stays one, though the clean-up after it failed.
+                if watch.cancelled_by_others():
+                    raise
                 if (setback := blame(call, work, attempt, error)) is None:
                     raise
             else:
@@ -76,8 +79,22 @@ async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
             await asyncio.sleep(setback.pause)
             now = call.clock()
         return give_up(call, work, None)
+    except asyncio.CancelledError as cancellation:
+        _leave_word(call, work, cancellation)
+        raise
     finally:
         _finish(call, work, trace)
+
+
+def _leave_word(call: Call, work: Work[T], cancellation: asyncio.CancelledError) -> None:
+    """The scope whose deadline this is may interrupt the call just before its own watch would."""
+    now = call.clock()
+    if call.ends_by == "budget" and call.ends - now < SHORTEST_ATTEMPT and not call.answered:
+        for attempt in call.attempts:
+            if attempt.failure is None:
+                call.cut(attempt, max(now, call.ends))
+        call.ended_by = call.ended_by or "budget"
+        vars(cancellation)["onbudget_error"] = work.own_error(call)
 
 
 def run_sync(call: Call, work: SyncWork[T]) -> T:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import ssl
+import sys
 import time
 import uuid
 from abc import abstractmethod
@@ -17,6 +18,7 @@ from onbudget.client.work import Work
 from onbudget.core import wire
 from onbudget.core.alarms import Clock
 from onbudget.core.attempt import Attempt, Failure, Phase
+from onbudget.core.attempt_record import fold_ids
 from onbudget.core.call import Call, Repeat
 from onbudget.core.dependency import Origins
 from onbudget.core.errors import ConfigError, claim
@@ -82,7 +84,7 @@ class Journey:
         self.caller, self.policy, self.clock = caller, policy, clock
         self.streamed, self.follows = streamed, follows
         self.home: tuple[str, str] | None = None
-        self.started = 0.0
+        self.started: float | None = None
 
     def reads_body(self, status: int) -> bool:
         """Whether the attempt includes the body. One that the user streams is theirs."""
@@ -92,7 +94,17 @@ class Journey:
 class Exchange(Work[T]):
     """One hop of a journey. An adapter adds how its library sends, and what its errors mean."""
 
-    __slots__ = ("_at_home", "_host", "_key", "_method", "_path", "_scheme", "call", "journey")
+    __slots__ = (
+        "_at_home",
+        "_host",
+        "_key",
+        "_method",
+        "_path",
+        "_scheme",
+        "_users_error",
+        "call",
+        "journey",
+    )
 
     def __init__(
         self,
@@ -106,9 +118,11 @@ class Exchange(Work[T]):
         """`origin` is the scheme, and the host with its port. `key` is the user's own."""
         self.journey, self._method, self._path = journey, method, path
         self._scheme, self._host = origin
+        self._users_error = sys.exception()
         policy, spent = journey.policy, 0.0
-        if journey.home is None:
-            journey.home, journey.started = origin, journey.clock()
+        journey.home = journey.home or origin
+        if journey.started is None:
+            journey.started = journey.clock()
         else:
             spent = journey.clock() - journey.started
         # Another origin has promised nothing about keys, and has no business with our headers.
@@ -157,10 +171,10 @@ class Exchange(Work[T]):
         )
 
     def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
-        return None if caused_by(error, ssl.SSLCertVerificationError) else self.failure(error)
+        return None if self.caused_by(error, ssl.SSLCertVerificationError) else self.failure(error)
 
-    def subject(self) -> str:
-        return f"{self._method} {self._host}{self._path}"
+    def subject(self, *, redacted: bool = False) -> str:
+        return f"{self._method} {self._host}{fold_ids(self._path) if redacted else self._path}"
 
     def labels(self) -> dict[str, str | int]:
         server = urlsplit(f"//{self._host}")
@@ -180,12 +194,14 @@ class Exchange(Work[T]):
         if (log := self.journey.caller.log) is not None:
             log.write(call, self._method, self._host, self._path)
 
-
-def caused_by(error: BaseException, kind: type[BaseException]) -> bool:
-    """Whether `kind` lies behind the layers that an HTTP library wraps round an error."""
-    cause: BaseException | None = error
-    for _ in range(8):
-        if cause is None or isinstance(cause, kind):
-            break
-        cause = cause.__cause__ or cause.__context__
-    return isinstance(cause, kind)
+    def caused_by(self, error: BaseException, kind: type[BaseException]) -> bool:
+        """Whether `kind` lies behind the layers that an HTTP library wraps round an error."""
+        cause: BaseException | None = error
+        for _ in range(8):
+            # The chain goes on into whatever error the user was handling, which is not ours.
+            if cause is None or cause is self._users_error:
+                return False
+            if isinstance(cause, kind):
+                return True
+            cause = cause.__cause__ or cause.__context__
+        return False

@@ -14,6 +14,11 @@ from onbudget.core.deadline import current
 
 T = TypeVar("T")
 
+CLEAN_UP = 0.02
+"""How long the answer waits for the losers to end. A slower one ends in the background."""
+
+_lingering: set[asyncio.Task[None]] = set()
+
 
 async def run_hedged(call: Call, work: AsyncWork[T], send: Callable[[Attempt], Awaitable[T]]) -> T:
     race = _Race(call, work, send)
@@ -87,8 +92,9 @@ class _Race(Generic[T]):
 
     def _won(self, task: asyncio.Task[T]) -> bool:
         attempt = self._running[task]
+        overtaking = any(other.number < attempt.number for other in self._running.values())
         try:
-            setback = judge(self._call, self._work, attempt, task.result())
+            setback = judge(self._call, self._work, attempt, task.result(), overtaking=overtaking)
         except Exception as error:
             if (setback := blame(self._call, self._work, attempt, error)) is None:
                 raise
@@ -112,7 +118,16 @@ class _Race(Generic[T]):
         for attempt in self._call.attempts:
             attempt.lift()
         if unfinished := [task for task in self._tasks if task.cancel()]:
-            await asyncio.wait(unfinished)
+            await asyncio.wait(unfinished, timeout=CLEAN_UP)
         for task in self._tasks:
-            if not task.cancelled() and task.exception() is None and task.result() is not keep:
-                await self._work.discard(task.result())
+            if task.done():
+                await self._discard(task, keep)
+            else:
+                _lingering.add(closing := asyncio.create_task(self._discard(task, keep)))
+                closing.add_done_callback(_lingering.discard)
+
+    async def _discard(self, task: asyncio.Task[T], keep: object) -> None:
+        if not task.done():
+            await asyncio.wait([task])
+        if not task.cancelled() and task.exception() is None and task.result() is not keep:
+            await self._work.discard(task.result())

@@ -97,7 +97,7 @@ def log_failure(call: Call, work: Work[Any]) -> None:
     if fields := logs.due(
         level, "call_failed", dependency=call.dependency.name, limit=call.ended_by
     ):
-        logs.write(level, call.story(work.subject()).replace("\n  ", " | "), fields)
+        logs.write(level, call.story(work.subject(redacted=True)).replace("\n  ", " | "), fields)
 
 
 def _outcome(call: Call) -> str:

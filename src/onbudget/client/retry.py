@@ -85,7 +85,7 @@ class _Function(Work[Any]):
         self._function, self._args, self._kwargs = function, args, kwargs
         self._name, self._wanted = name, wanted
 
-    def subject(self) -> str:
+    def subject(self, *, redacted: bool = False) -> str:
         return f"{self._name}()"
 
     def blame(self, error: Exception, attempt: Attempt) -> Failure | None:

@@ -44,8 +44,8 @@ class Work(ABC, Generic[T]):
     errors: ClassVar[OwnErrors] = OwnErrors()
 
     @abstractmethod
-    def subject(self) -> str:
-        """What messages call it. It holds no credentials and no query."""
+    def subject(self, *, redacted: bool = False) -> str:
+        """What messages call it, with no password or query. `redacted` also hides ids."""
 
     @abstractmethod
     def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
@@ -109,9 +109,14 @@ class Setback(NamedTuple):
     error: Exception | None = None
 
 
-def judge(call: Call, work: Work[T], attempt: Attempt, result: T) -> Setback | None:
+def judge(
+    call: Call, work: Work[T], attempt: Attempt, result: T, *, overtaking: bool = False
+) -> Setback | None:
     """Account for an attempt that returned. `None` means that the call has succeeded."""
     failure = work.judge(result, attempt)
+    if overtaking and failure is None and (attempt.status or 0) >= 400:
+        # Such as the 404 of a DELETE that an earlier attempt, still running, has just done.
+        failure = Failure(f"status {attempt.status}", final=True, counts=False)
     if failure is None:
         call.succeeded(attempt, call.clock())
         return None

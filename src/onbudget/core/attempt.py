@@ -47,6 +47,7 @@ class Attempt(Scope):
         "phase_began",
         "started",
         "status",
+        "writes",
     )
 
     def __init__(
@@ -68,6 +69,8 @@ class Attempt(Scope):
         self.followed = self.cut = False
         self.failure: Failure | None = None
         self.status: int | None = None
+        self.writes = 0
+        """Calls inside it that may have written, and would write again were it repeated."""
 
     def enter(self, phase: Phase) -> None:
         self.phase = phase

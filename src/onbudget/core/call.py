@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from onbudget.core.alarms import TICK, Clock
@@ -33,6 +34,7 @@ Limit: TypeAlias = Literal[
     "pool", "write", "body", "told", "below",
 ]  # fmt: skip
 
+_NO_MORE = ("told", "quota", "below")
 _ENDINGS: dict[Limit, str] = {
     "ladder": "ran out of its ladder of timeouts",
     "headers": "got no response headers in time",
@@ -86,6 +88,10 @@ class Call:
         self.ended_by: Limit | None = None
         self.answered = self.told = False
         self.scope = scope = current.get()
+        if repeat != "always":
+            for outer in self._outer_attempts():
+                outer.writes += 1
+                outer.at = outer.latest  # Nothing can follow it now, so its rung does not cut.
         self.started = now = clock()
         total = policy.call_limit - spent
         budget = math.inf if scope is None else scope.left()
@@ -108,7 +114,7 @@ class Call:
                 attempt.at = attempt.latest = latest
             rung = now + rungs[made]
             # The pause is drawn only if it could matter: nearly every call ends before its rung.
-            tight = self.ends - rung < self.policy.backoff * (1 << min(made, 32)) + SHORTEST_ATTEMPT
+            tight = self.ends - rung < self.policy.longest_pause(made + 2) + SHORTEST_ATTEMPT
             resume = rung + self._pause(attempt) if tight else rung
             if not (self.policy.hedge or self._obstacle(attempt, now, resume)):
                 attempt.at = rung
@@ -122,8 +128,6 @@ class Call:
             self.ended_by = "concurrency"
         elif dependency.breaker.open and policy.breaker and not dependency.breaker.admits(now):
             self.ended_by = "breaker"
-        elif self.repeat != "always":
-            self._report_trouble()  # Until it has succeeded, nobody knows if a write happened.
         return self.ended_by is None
 
     def is_due(self, attempt: Attempt, now: float) -> bool:
@@ -192,7 +196,7 @@ class Call:
             return "attempts"
         if self.repeat in ("unsent", "never") and (failure is None or failure.sent):
             return "write" if self.repeat == "unsent" else "body"
-        if attempt.troubled and any(call.forbids_repeat() for call in tuple(attempt.troubled)):
+        if attempt.writes or (attempt.troubled and _any_retried(attempt.troubled)):
             return "below"
         if self.ends - resume < SHORTEST_ATTEMPT - TICK:
             return self.ends_by
@@ -229,6 +233,9 @@ class Call:
         """The call ended on a failure. It counts against the dependency if that is at fault."""
         self.leave()
         self._report_trouble()
+        if self.repeat != "always" and not self.may_have_sent():
+            for outer in self._outer_attempts():
+                outer.writes -= 1
         last = self.attempts[-1] if self.attempts else None
         if last is None or last.failure is None or not last.failure.counts:
             return
@@ -241,6 +248,13 @@ class Call:
         """The call is no longer in flight, however it ended."""
         self.dependency.in_flight.discard(self)
 
+    def _outer_attempts(self) -> Iterator[Attempt]:
+        scope = self.scope
+        while scope is not None:
+            if isinstance(scope, Attempt):
+                yield scope
+            scope = scope.parent
+
     def _report_trouble(self) -> None:
         scope = self.scope
         while scope is not None:
@@ -251,18 +265,13 @@ class Call:
     def may_have_sent(self) -> bool:
         return any(attempt.failure is None or attempt.failure.sent for attempt in self.attempts)
 
-    def forbids_repeat(self) -> bool:
-        """Whether repeating the code around this call would multiply attempts or redo a write."""
-        wrote = self.repeat != "always" and self.may_have_sent()
-        return wrote or len(self.attempts) > 1 or self.ended_by in ("told", "quota", "below")
-
     def retries_spent(self) -> bool:
         """Whether our own caller should be told not to retry.
 
         Not when its deadline ended the call: with more time, a retry of its own may succeed.
         """
         retried = len(self.attempts) > 1 and self.ended_by not in (None, "budget", "pool")
-        return retried or self.ended_by in ("told", "quota", "below")
+        return retried or self.ended_by in _NO_MORE
 
     def story(self, subject: str) -> str:
         """Which limit ended the call, and what each attempt met."""
@@ -280,3 +289,8 @@ class Call:
         if self.ended_by == "total":
             return f"ran out of its total of {format_duration(self.policy.call_limit)}"
         return _ENDINGS[self.ended_by or "attempts"]
+
+
+def _any_retried(calls: set[Call]) -> bool:
+    """Whether repeating the code around these failing calls would multiply their attempts."""
+    return any(len(call.attempts) > 1 or call.ended_by in _NO_MORE for call in tuple(calls))

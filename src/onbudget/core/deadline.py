@@ -112,6 +112,9 @@ class Interruption:
             self.struck = True
             self.task.cancel()
 
+    def cancelled_by_others(self) -> bool:
+        return self.task.cancelling() - self.struck > self._others
+
     def withdraw(self) -> bool:
         """Take our cancellation back. True if we struck, and nobody else did."""
         struck, self.struck = self.struck, False
@@ -169,4 +172,6 @@ class deadline:
         self.__exit__()
         if self._interruption.withdraw() and kind is asyncio.CancelledError:
             budget = format_duration(self._scope.tightest().budget)
-            raise noted(DeadlineExceeded(f"The block ran out of its {budget} budget.")) from error
+            plain = DeadlineExceeded(f"The block ran out of its {budget} budget.")
+            # A call that was interrupted has left an error that says what its attempts met.
+            raise noted(getattr(error, "onbudget_error", plain)) from error

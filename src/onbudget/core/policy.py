@@ -74,7 +74,7 @@ class Policy:
     ) -> None:
         vars(self).update(
             timeouts=None if timeouts is None else _ladder(timeouts),
-            attempts=_count(attempts, "attempts"),
+            attempts=None if attempts is None else _count(attempts, "attempts"),
             total=_optional(total, "total"),
             backoff=to_seconds(backoff, "backoff"),
             max_backoff=_optional(max_backoff, "max_backoff"),
@@ -85,13 +85,18 @@ class Policy:
             header_timeout=_optional(header_timeout, "header_timeout"),
             retry_quota=retry_quota,
             breaker=breaker,
-            max_concurrency=_count(max_concurrency, "max_concurrency"),
+            max_concurrency=None
+            if max_concurrency is None
+            else _count(max_concurrency, "max_concurrency"),
         )
         self._check()
         vars(self)["max_attempts"] = len(self.timeouts or ()) or attempts or DEFAULT_ATTEMPTS
         vars(self).update(call_limit=self._call_limit(), header_limit=self._header_limit())
 
     def _check(self) -> None:
+        for flag in ("hedge", "idempotency_keys", "breaker"):
+            if not isinstance(value := getattr(self, flag), bool):
+                raise ConfigError(f"{flag} = {value!r} must be True or False.")
         if self.timeouts and self.attempts:
             raise ConfigError("timeouts sets the number of attempts, so leave attempts out.")
         if self.hedge and len(self.timeouts or ()) < 2:
@@ -123,6 +128,8 @@ class Policy:
 
     def longest_pause(self, attempt: int) -> float:
         """The backoff before `attempt` (2 for the first retry), without its jitter."""
+        if attempt == 2:
+            return self.backoff
         cap = self.max_backoff or max(DEFAULT_MAX_BACKOFF, self.backoff)
         # The exponent is capped first: 2.0 ** 1024 overflows.
         return min(self.backoff * 2.0 ** min(attempt - 2, 32), cap)
@@ -178,7 +185,7 @@ class Pool:
             max_idle_per_host=_count(max_idle_per_host, "max_idle_per_host", least=0),
             idle_timeout=to_seconds(idle_timeout, "idle_timeout"),
             max_per_host=_count(max_per_host, "max_per_host"),
-            max_open=_count(max_open, "max_open"),
+            max_open=None if max_open is None else _count(max_open, "max_open"),
             max_age=to_seconds(max_age, "max_age", zero=False),
             tcp_keepalive=to_seconds(tcp_keepalive, "tcp_keepalive", zero=False),
         )
@@ -197,7 +204,7 @@ def _optional(value: Duration | None, name: str) -> float | None:
     return None if value is None else to_seconds(value, name)
 
 
-def _count(value: object, name: str, least: int = 1) -> int | None:
-    if value is None or (type(value) is int and value >= least):
+def _count(value: object, name: str, least: int = 1) -> int:
+    if type(value) is int and value >= least:
         return value
     raise ConfigError(f"{name} = {value!r} must be a whole number, {least} or more.")

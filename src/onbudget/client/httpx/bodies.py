@@ -17,7 +17,7 @@ class Upload:
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._rewind: tuple[Any, int] | None = None
+        self._rewind: tuple[Any, Any] | None = None
         self.touched = False
         self.kind: Body = self._examine(stream)
 
@@ -38,7 +38,9 @@ class Upload:
         if isinstance(source, list | tuple):
             return "bytes"
         if isinstance(stream, httpx2.SyncByteStream) and seekable(source):
-            self._rewind = source, source.tell()  # type: ignore[union-attr]
+            # Noted on the stream, which a redirect or a challenge brings back with its file read.
+            start = vars(stream).setdefault("onbudget_start", source.tell())  # type: ignore[union-attr]
+            self._rewind = source, start
             return "seekable"
         return "once"
 

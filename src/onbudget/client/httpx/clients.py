@@ -1,66 +1,36 @@
 """`AsyncClient` and `Client`: httpx2's own, with a policy and our pool."""
 
-import functools
-import inspect
 import math
 import time
-from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Unpack
 
 import httpx2
 
 from onbudget.client.drivers import refuse_hedge, run_async, run_sync
-from onbudget.client.exchange import Caller, Journey, LogPath, checked
-from onbudget.client.httpx.exchanges import AsyncExchange, BlockingExchange
+from onbudget.client.exchange import Caller, Journey, checked
+from onbudget.client.httpx.exchanges import UNWRITTEN, AsyncExchange, BlockingExchange, origin
+from onbudget.client.httpx.options import POLICY, ClientOptions, takes_policy, verb
 from onbudget.core.alarms import Clock, alarms
 from onbudget.core.errors import ConfigError
 from onbudget.core.policy import Policy, Pool, outlasting
 
-R = TypeVar("R")
-
-_POLICY = "onbudget.policy"
 # httpx2 passes nothing but the request from `send` down to each hop, and auth may swap that.
 _journey: ContextVar[Journey] = ContextVar("onbudget.journey")
 
 
-def _takes_policy(method: Callable[..., R]) -> Callable[..., R]:
-    """Add `policy=` to one of httpx2's request methods."""
-
-    def call(*args: Any, policy: Policy | None = None, **options: Any) -> Any:
-        if policy is not None:
-            options["extensions"] = {**(options.get("extensions") or {}), _POLICY: checked(policy)}
-        return method(*args, **options)
-
-    async def call_async(*args: Any, **options: Any) -> Any:
-        return await call(*args, **options)
-
-    wrapper: Callable[..., Any] = call_async if inspect.iscoroutinefunction(method) else call
-    return functools.wraps(method)(wrapper)
-
-
-class _Governed:
-    """What the two clients have in common."""
-
+class _Common:
     follow_redirects: bool
 
-    def __init__(
-        self,
-        *,
-        policy: Policy | None = None,
-        pool: Pool | None = None,
-        attempt_log: LogPath = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, **options: Unpack[ClientOptions]) -> None:
+        pool = options.pop("pool", None)
         if pool is not None and "limits" in options:
             raise ConfigError("pool and limits both set the pool. Give one of them.")
-        self._caller = Caller(policy, attempt_log)
+        self._caller = Caller(options.pop("policy", None), options.pop("attempt_log", None))
         self._pool_limits = (
             _from_limits(options["limits"]) if "limits" in options else pool or Pool()
         )
-        # The policy stands in for httpx2's default of 5 s for each phase.
-        super().__init__(**{"timeout": None, **options})
+        super().__init__(**{"timeout": UNWRITTEN, **options})
 
     @property
     def policy(self) -> Policy:
@@ -70,17 +40,16 @@ class _Governed:
         self, request: httpx2.Request, policy: Policy | None, clock: Clock, options: dict[str, Any]
     ) -> Journey:
         self._set_timeout(request)  # type: ignore[attr-defined]
-        policy = checked(policy or request.extensions.get(_POLICY, self._caller.policy))
-        if written := [limit for limit in request.extensions["timeout"].values() if limit]:
-            policy = outlasting(policy, max(written))
+        policy = checked(policy or request.extensions.get(POLICY, self._caller.policy))
+        limits = [each for each in request.extensions["timeout"].values() if each is not UNWRITTEN]
+        if limits:
+            policy = outlasting(policy, max(math.inf if each is None else each for each in limits))
         follows = options.get("follow_redirects")
-        return Journey(
-            self._caller,
-            policy,
-            clock,
-            streamed=options.get("stream", False),
-            follows=follows if isinstance(follows, bool) else self.follow_redirects,
-        )
+        follows = follows if isinstance(follows, bool) else self.follow_redirects
+        streamed = options.get("stream", False)
+        journey = Journey(self._caller, policy, clock, streamed=streamed, follows=follows)
+        journey.home = origin(request.url)  # The first hop may be auth's, to fetch a token.
+        return journey
 
 
 def _from_limits(limits: httpx2.Limits) -> Pool:
@@ -90,13 +59,16 @@ def _from_limits(limits: httpx2.Limits) -> Pool:
         unlimited if limits.max_keepalive_connections is None else limits.max_keepalive_connections
     )
     expiry = math.inf if limits.keepalive_expiry is None else limits.keepalive_expiry
-    pool = Pool(max_idle=idle, max_idle_per_host=idle, idle_timeout=expiry)
-    return replace(
-        pool, max_open=limits.max_connections, max_per_host=limits.max_connections or unlimited
+    return Pool(
+        max_idle=idle,
+        max_idle_per_host=idle,
+        idle_timeout=expiry,
+        max_open=limits.max_connections,
+        max_per_host=limits.max_connections or unlimited,
     )
 
 
-class AsyncClient(_Governed, httpx2.AsyncClient):
+class AsyncClient(_Common, httpx2.AsyncClient):
     """`httpx2.AsyncClient`, with every call kept inside a policy and the current deadline.
 
     Args:
@@ -106,18 +78,18 @@ class AsyncClient(_Governed, httpx2.AsyncClient):
         options: httpx2's own.
     """
 
-    build_request = _takes_policy(httpx2.AsyncClient.build_request)
-    request = _takes_policy(httpx2.AsyncClient.request)
-    stream = _takes_policy(httpx2.AsyncClient.stream)
-    sse = _takes_policy(httpx2.AsyncClient.sse)
-    get = _takes_policy(httpx2.AsyncClient.get)
-    head = _takes_policy(httpx2.AsyncClient.head)
-    options = _takes_policy(httpx2.AsyncClient.options)
-    query = _takes_policy(httpx2.AsyncClient.query)
-    post = _takes_policy(httpx2.AsyncClient.post)
-    put = _takes_policy(httpx2.AsyncClient.put)
-    patch = _takes_policy(httpx2.AsyncClient.patch)
-    delete = _takes_policy(httpx2.AsyncClient.delete)
+    build_request = takes_policy(httpx2.AsyncClient.build_request)
+    request = takes_policy(httpx2.AsyncClient.request)
+    stream = takes_policy(httpx2.AsyncClient.stream)
+    sse = takes_policy(httpx2.AsyncClient.sse)
+    get = verb(httpx2.AsyncClient.get)  # type: ignore[assignment]
+    head = verb(httpx2.AsyncClient.head)  # type: ignore[assignment]
+    options = verb(httpx2.AsyncClient.options)  # type: ignore[assignment]
+    query = verb(httpx2.AsyncClient.query)  # type: ignore[assignment]
+    post = verb(httpx2.AsyncClient.post)  # type: ignore[assignment]
+    put = verb(httpx2.AsyncClient.put)  # type: ignore[assignment]
+    patch = verb(httpx2.AsyncClient.patch)  # type: ignore[assignment]
+    delete = verb(httpx2.AsyncClient.delete)  # type: ignore[assignment]
 
     async def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
@@ -153,26 +125,26 @@ class AsyncClient(_Governed, httpx2.AsyncClient):
         await self._caller.aclose()
 
 
-class Client(_Governed, httpx2.Client):
+class Client(_Common, httpx2.Client):
     """`httpx2.Client`, with the arguments and the rules of `AsyncClient`. It cannot hedge."""
 
-    build_request = _takes_policy(httpx2.Client.build_request)
-    request = _takes_policy(httpx2.Client.request)
-    stream = _takes_policy(httpx2.Client.stream)
-    sse = _takes_policy(httpx2.Client.sse)
-    get = _takes_policy(httpx2.Client.get)
-    head = _takes_policy(httpx2.Client.head)
-    options = _takes_policy(httpx2.Client.options)
-    query = _takes_policy(httpx2.Client.query)
-    post = _takes_policy(httpx2.Client.post)
-    put = _takes_policy(httpx2.Client.put)
-    patch = _takes_policy(httpx2.Client.patch)
-    delete = _takes_policy(httpx2.Client.delete)
+    build_request = takes_policy(httpx2.Client.build_request)
+    request = takes_policy(httpx2.Client.request)
+    stream = takes_policy(httpx2.Client.stream)
+    sse = takes_policy(httpx2.Client.sse)
+    get = verb(httpx2.Client.get)  # type: ignore[assignment]
+    head = verb(httpx2.Client.head)  # type: ignore[assignment]
+    options = verb(httpx2.Client.options)  # type: ignore[assignment]
+    query = verb(httpx2.Client.query)  # type: ignore[assignment]
+    post = verb(httpx2.Client.post)  # type: ignore[assignment]
+    put = verb(httpx2.Client.put)  # type: ignore[assignment]
+    patch = verb(httpx2.Client.patch)  # type: ignore[assignment]
+    delete = verb(httpx2.Client.delete)  # type: ignore[assignment]
 
-    def __init__(self, *, policy: Policy | None = None, **options: Any) -> None:
+    def __init__(self, **options: Unpack[ClientOptions]) -> None:
         from onbudget.client.httpx.pools import bound_by_deadlines
 
-        super().__init__(policy=policy, **options)
+        super().__init__(**options)
         refuse_hedge(self.policy)
         for transport in (options.get("transport"), *(options.get("mounts") or {}).values()):
             if isinstance(transport, httpx2.HTTPTransport):

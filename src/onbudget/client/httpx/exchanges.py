@@ -17,6 +17,14 @@ from onbudget.core.wire import KEY_HEADER
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
 
+UNWRITTEN = type("Unwritten", (float,), {})(5.0)
+"""httpx2's default timeout, as an object that can be told from a 5 that the user wrote. The policy
+takes its place. SDKs look for it, to know whether to pass a timeout of their own."""
+
+
+def origin(url: httpx2.URL) -> tuple[str, str]:
+    return url.scheme, url.netloc.decode("ascii")
+
 
 class _Exchange(Exchange[httpx2.Response]):
     __slots__ = ("_client", "_request", "_upload")
@@ -31,7 +39,7 @@ class _Exchange(Exchange[httpx2.Response]):
         super().__init__(
             journey,
             request.method,
-            (url.scheme, url.netloc.decode("ascii")),
+            origin(url),
             url.raw_path.partition(b"?")[0].decode("ascii"),
             request.headers.get(KEY_HEADER),
             "bytes" if upload is None else upload.kind,
@@ -44,13 +52,19 @@ class _Exchange(Exchange[httpx2.Response]):
         vars(request).update(vars(original))
         request.headers = original.headers.copy()
         self.stamp(request.headers, attempt)
-        timeouts = dict(original.extensions.get("timeout", ()))
+        asked = original.extensions.get("timeout", {})
+        timeouts = {phase: limit for phase, limit in asked.items() if limit is not UNWRITTEN}
         if timeouts.get("connect") is None:
             timeouts["connect"] = self.call.policy.connect_timeout
         request.extensions = {**original.extensions, "timeout": timeouts}
         if self._upload is not None:
             request.stream = self._upload.stream_for(attempt, blocking=blocking)
         return request
+
+    def _hand_over(self, request: httpx2.Request) -> None:
+        """The body that the user streams has httpx2's timeouts, and none of ours."""
+        request.extensions["timeout"].clear()
+        request.extensions["timeout"].update(self._request.extensions.get("timeout", {}))
 
     def head(self, response: httpx2.Response) -> tuple[int, Callable[[str], str | None]]:
         return response.status_code, response.headers.get
@@ -88,6 +102,8 @@ class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
             except BaseException:
                 await response.aclose()
                 raise
+        else:
+            self._hand_over(request)
         return response
 
     async def discard(self, result: httpx2.Response) -> None:
@@ -100,17 +116,15 @@ class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
     def send(self, attempt: Attempt) -> httpx2.Response:
         request = self._prepare(attempt, blocking=True)
         timeouts = request.extensions["timeout"]
-        asked = timeouts.copy()
         foreign = not isinstance(self._client._transport_for_url(request.url), httpx2.HTTPTransport)
         token = flight.set((self.call, attempt))
         try:
             if foreign:  # Its sockets are out of our reach, so it is told the time left.
                 for phase in ("connect", "read", "write", "pool"):
-                    timeouts[phase] = _allowance(asked.get(phase))
+                    timeouts[phase] = _allowance(timeouts.get(phase))
             response = httpx2.Client._send_single_request(self._client, request)
             if not self.journey.reads_body(response.status_code):
-                timeouts.clear()
-                timeouts.update(asked)
+                self._hand_over(request)
                 return response
             attempt.enter("body")
             if foreign:

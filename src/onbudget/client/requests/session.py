@@ -1,14 +1,16 @@
 """A requests session that puts the rules round each hop."""
 
+import queue
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 import requests
 import urllib3
-from requests.adapters import BaseAdapter
+from requests.adapters import BaseAdapter, HTTPAdapter
 
 from onbudget.client import blocking
 from onbudget.client.drivers import refuse_hedge, run_sync
@@ -18,15 +20,16 @@ from onbudget.client.exchange import (
     Exchange,
     Journey,
     LogPath,
-    caused_by,
     checked,
+    enter,
     flight,
     seekable,
 )
-from onbudget.client.requests.sockets import DeadlineAdapter, connect_and_read
+from onbudget.client.requests.sockets import bound_by_deadlines, connect_and_read
 from onbudget.client.work import OwnErrors, SyncWork
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
+from onbudget.core.dependency import Dependency
 from onbudget.core.errors import Error
 from onbudget.core.policy import Policy, Pool, outlasting
 from onbudget.core.wire import KEY_HEADER
@@ -44,10 +47,22 @@ class Session(requests.Session):
         self, *, policy: Policy | None = None, pool: Pool | None = None, attempt_log: LogPath = None
     ) -> None:
         super().__init__()
-        self._caller = Caller(policy, attempt_log)
-        refuse_hedge(self._caller.policy)
+        self._set_up(policy, pool or Pool(), attempt_log)
         for prefix in ("https://", "http://"):
-            self.mount(prefix, DeadlineAdapter(pool or Pool()))
+            self.mount(prefix, HTTPAdapter(pool_maxsize=max(self._limits.max_idle_per_host, 1)))
+
+    def _set_up(self, policy: Policy | None, limits: Pool, attempt_log: LogPath) -> None:
+        self._caller, self._limits = Caller(policy, attempt_log), limits
+        self._arguments = policy, limits, attempt_log
+        self._rooms = _Rooms(limits.max_per_host)
+        refuse_hedge(self._caller.policy)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_arguments": self._arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._set_up(*self._arguments)
 
     def request(
         self, *args: Any, policy: Policy | None = None, **options: Any
@@ -79,34 +94,68 @@ class Session(requests.Session):
 
     def get_adapter(self, url: str) -> BaseAdapter:
         adapter, journey = super().get_adapter(url), _journey.get()
-        return adapter if journey is None else _Governed(adapter, journey)
+        if isinstance(adapter, HTTPAdapter):
+            bound_by_deadlines(adapter, self._limits)
+        return adapter if journey is None else _Governed(adapter, journey, self._rooms)
 
     def close(self) -> None:
         super().close()
         self._caller.close()
 
 
+class _Rooms:
+    """Holds the attempts at one host to `max_per_host`. urllib3 has but one number for the
+    connections that are open and those that are kept."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._free: WeakKeyDictionary[Dependency, queue.SimpleQueue[None]] = WeakKeyDictionary()
+
+    def enter(self, host: Dependency) -> queue.SimpleQueue[None]:
+        """Take a place. Returns the queue to which it goes back, a semaphore of little cost."""
+        if (free := self._free.get(host)) is None:
+            free = queue.SimpleQueue()
+            for _ in range(min(self._size, 65536)):
+                free.put(None)
+            free = self._free.setdefault(host, free)
+        enter("pool")
+        blocking.patiently(lambda allowed: free.get(timeout=allowed), None, queue.Empty)
+        enter("headers")
+        return free
+
+
 class _Governed(BaseAdapter):
     """Puts the rules round whichever adapter is mounted."""
 
-    def __init__(self, adapter: BaseAdapter, journey: Journey) -> None:
-        self._adapter, self._journey = adapter, journey
+    def __init__(self, adapter: BaseAdapter, journey: Journey, rooms: _Rooms) -> None:
+        self._adapter, self._journey, self._rooms = adapter, journey, rooms
+
+    def close(self) -> None:
+        self._adapter.close()
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:  # type: ignore[override]
-        exchange = _Exchange(self._journey, request, self._adapter, options)
-        return run_sync(exchange.call, exchange)
+        exchange = _Exchange(self._journey, request, self._adapter, self._rooms, options)
+        response = run_sync(exchange.call, exchange)
+        vars(response)["connection"] = self  # Digest auth sends its second request through it.
+        return response
 
 
 class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
-    __slots__ = ("_adapter", "_options", "_request", "_start", "_timeout")
+    __slots__ = ("_adapter", "_options", "_request", "_rooms", "_start", "_timeout")
     errors = OwnErrors.of(
         requests.ReadTimeout, requests.ConnectTimeout, requests.Timeout, requests.ConnectionError
     )
 
     def __init__(
-        self, journey: Journey, request: Any, adapter: BaseAdapter, options: dict[str, Any]
+        self,
+        journey: Journey,
+        request: Any,
+        adapter: BaseAdapter,
+        rooms: _Rooms,
+        options: dict[str, Any],
     ) -> None:
         self._request, self._adapter, self._options = request, adapter, options
+        self._rooms = rooms
         self._timeout = connect_and_read(options.get("timeout"))
         self._start = request.body.tell() if seekable(request.body) else None
         kind: Body = "once" if self._start is None else "seekable"
@@ -124,10 +173,11 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         if self._start is not None:
             request.body.seek(self._start)
         connect, read = self._timeout
-        timeout = connect or self.call.policy.connect_timeout, read
-        token = flight.set((self.call, attempt))
+        timeout = min(connect or self.call.policy.connect_timeout, 1e6), read
+        token, room = flight.set((self.call, attempt)), None
         try:
-            if not isinstance(self._adapter, DeadlineAdapter):  # Its sockets are out of our reach.
+            room = self._rooms.enter(self.call.dependency)
+            if not isinstance(self._adapter, HTTPAdapter):  # Its sockets are out of our reach.
                 timeout = blocking.allowance(timeout[0]) or 0, blocking.allowance(read)
             self._options["timeout"] = timeout
             response = self._adapter.send(request, **self._options)
@@ -141,6 +191,8 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
             return response
         finally:
             flight.reset(token)
+            if room is not None:
+                room.put(None)
 
     def discard(self, result: requests.Response) -> None:
         result.close()
@@ -149,13 +201,13 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         return response.status_code, response.headers.get
 
     def failure(self, error: Exception) -> Failure | None:
-        if not isinstance(error, (*_BROKEN, TimeoutError, urllib3.exceptions.EmptyPoolError)):
+        if not isinstance(error, (*_BROKEN, TimeoutError)):
             return None
         unsent = self.call.attempts[-1].phase == "connect"
         return Failure(
             type(error).__name__,
-            sent=not (unsent or caused_by(error, urllib3.exceptions.ConnectTimeoutError)),
-            timed_out=isinstance(error, requests.Timeout) or caused_by(error, TimeoutError),
+            sent=not (unsent or self.caused_by(error, urllib3.exceptions.ConnectTimeoutError)),
+            timed_out=isinstance(error, requests.Timeout) or self.caused_by(error, TimeoutError),
         )
 
     def own_error(self, call: Call) -> Error:

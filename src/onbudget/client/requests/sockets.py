@@ -3,9 +3,7 @@
 import functools
 import http.client
 import io
-import queue
 import socket
-import threading
 import time
 from typing import Any
 
@@ -16,8 +14,6 @@ from onbudget.client import blocking
 from onbudget.client.exchange import enter, flight
 from onbudget.client.pool import keepalive_options
 from onbudget.core.policy import Pool
-
-_adopting = threading.Lock()
 
 
 def connect_and_read(timeout: Any) -> tuple[float | None, float | None]:
@@ -31,43 +27,19 @@ def connect_and_read(timeout: Any) -> tuple[float | None, float | None]:
     )
 
 
-class DeadlineAdapter(HTTPAdapter):
-    def __init__(self, limits: Pool) -> None:
-        super().__init__(pool_maxsize=max(limits.max_idle_per_host, 1))
-        self._limits = limits
+def bound_by_deadlines(adapter: HTTPAdapter, limits: Pool) -> None:
+    """Give an adapter our connections, whether it is ours or one that the user mounted."""
+    if "get_connection_with_tls_context" in vars(adapter):
+        return
+    find_pool = adapter.get_connection_with_tls_context
 
-    def get_connection_with_tls_context(self, *args: Any, **options: Any) -> Any:
-        pool: Any = super().get_connection_with_tls_context(*args, **options)
-        with _adopting:
-            if not issubclass(pool.ConnectionCls, _Connection):
-                pool.ConnectionCls = _with_deadlines(pool.ConnectionCls, self._limits)
-                _cap(pool, self._limits.max_per_host)
+    def find_and_adopt(*args: Any, **options: Any) -> Any:
+        pool: Any = find_pool(*args, **options)
+        if not issubclass(base := pool.ConnectionCls, _Connection):
+            pool.ConnectionCls = _with_deadlines(base, limits)
         return pool
 
-
-def _cap(pool: Any, most: int) -> None:
-    """urllib3 has one number for the connections kept and those open, so we count the latter."""
-    get, put = pool._get_conn, pool._put_conn
-    free: queue.SimpleQueue[None] = queue.SimpleQueue()  # A semaphore, at a tenth of the cost.
-    for _ in range(min(most, 65536)):
-        free.put(None)
-
-    def get_connection(timeout: float | None = None) -> Any:
-        enter("pool")
-        try:
-            blocking.patiently(lambda allowed: free.get(timeout=allowed), None, queue.Empty)
-        except TimeoutError as error:
-            raise urllib3.exceptions.EmptyPoolError(pool, "no free connection") from error
-        return get(timeout)
-
-    def put_connection(connection: Any) -> None:
-        if connection is not None and pool.pool and len(pool.pool.queue) >= pool.pool.maxsize:
-            connection.close()  # urllib3 would too, but with a warning each time.
-        else:
-            put(connection)
-        free.put(None)
-
-    pool._get_conn, pool._put_conn = get_connection, put_connection
+    adapter.get_connection_with_tls_context = find_and_adopt  # type: ignore[method-assign]
 
 
 @functools.lru_cache(maxsize=32)
@@ -125,7 +97,11 @@ class _Connection(urllib3.connection.HTTPConnection):
             return dial()
 
         try:
-            sock = blocking.connect(name, self.port, connect_and_read(timeout)[0], dial_address)
+            limit = connect_and_read(timeout)[0]
+            if hasattr(self, "_socks_options"):  # The proxy may be the one to look the name up.
+                sock = dial_address(name, blocking.allowance(limit))
+            else:
+                sock = blocking.connect(name, self.port, limit, dial_address)
         finally:
             self._dns_host, self.timeout = name, timeout
         for option in keepalive_options(self.limits):

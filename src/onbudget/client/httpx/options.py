@@ -1,0 +1,75 @@
+"""Add our arguments to httpx2's, in a way that a type checker can follow."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypedDict, TypeVar, Unpack, cast
+
+import httpx2
+
+from onbudget.client.exchange import LogPath, checked
+from onbudget.core.policy import Policy, Pool
+
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+POLICY = "onbudget.policy"
+
+
+class _Options(TypedDict, total=False):
+    policy: Policy | None
+    auth: Any
+    cookies: Any
+    follow_redirects: bool
+    headers: Any
+    params: Any
+    timeout: Any
+
+
+class ClientOptions(_Options, total=False):
+    pool: Pool | None
+    attempt_log: LogPath
+    base_url: httpx2.URL | str
+    cert: Any
+    default_encoding: Any
+    event_hooks: Any
+    http1: bool
+    http2: bool
+    limits: httpx2.Limits
+    max_redirects: int
+    mounts: Mapping[str, Any] | None
+    proxy: Any
+    transport: Any
+    trust_env: bool
+    verify: Any
+
+
+class RequestOptions(_Options, total=False):
+    content: Any
+    data: Any
+    extensions: Any
+    files: Any
+    json: Any
+
+
+class Verb(Protocol[R_co]):
+    def __call__(self, url: httpx2.URL | str, **options: Unpack[RequestOptions]) -> R_co: ...
+
+
+def takes_policy(method: Callable[..., R]) -> Callable[..., R]:
+    """Add `policy=` to one of httpx2's request methods."""
+
+    def call(*args: Any, policy: Policy | None = None, **options: Any) -> Any:
+        if policy is not None:
+            options["extensions"] = {**(options.get("extensions") or {}), POLICY: checked(policy)}
+        return method(*args, **options)
+
+    async def call_async(*args: Any, **options: Any) -> Any:
+        return await call(*args, **options)
+
+    wrapper: Callable[..., Any] = call_async if inspect.iscoroutinefunction(method) else call
+    return functools.wraps(method)(wrapper)
+
+
+def verb(method: Callable[..., R]) -> Verb[R]:
+    return cast(Verb[R], takes_policy(method))
