@@ -100,4 +100,5 @@ class Backlog:
         spell = self._spell
         spell.growing = spell.growing or spell.outgrown_by(lag)
         if spell.growing and (crowd := max(spell.crowd, self._admitted)) >= CROWD:
-            self.allowance, self._last_refusal = crowd, now
+            self.allowance = max(crowd * TARGET / max(lag, spell.worst, TARGET), 2.0)
+            self._last_refusal = now

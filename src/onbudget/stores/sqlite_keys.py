@@ -38,7 +38,7 @@ _OURS = "id = ? AND token = ? AND response IS NULL"
 
 
 class SqliteKeys:
-    threads = 1
+    threads = 8  # They take turns at the database, but wait for the disk together.
 
     def __init__(self, folder: Path, lifetime: float = KEY_LIFETIME) -> None:
         self._folder, self._lifetime = folder.absolute(), lifetime
@@ -52,8 +52,6 @@ class SqliteKeys:
             # Repeats, which may ask many times, do not take the lock that writers need.
             if (record := self._read(db, claim)) and record.state != "unknown":
                 return record
-            # A claim is on the disk before its write starts, so it outlasts a loss of power.
-            db.execute("PRAGMA synchronous = FULL")
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 if (record := self._read(db, claim)) and not (
@@ -67,14 +65,27 @@ class SqliteKeys:
                 db.execute(_PURGE, (now,))
                 row = (claim.id, claim.token, self._holder, claim.fingerprint, now + self._lifetime)
                 db.execute("REPLACE INTO records VALUES (?,?,?,?,?,?,NULL)", (*row, encode(claim)))
-            return None
+        self._flush()
+        return None
+
+    def _flush(self) -> None:
+        """A claim is on the disk before its write starts, so it outlasts a loss of power.
+
+        SQLite would wait for that under its write lock, which makes one flush for each claim,
+        with every other worker queued behind it. To lose an outcome is only to say "unknown".
+        """
+        try:
+            # SQLite holds no lock on this file, so closing it here takes none away.
+            with open(self._folder / f"{FILE}-wal", "r+b", buffering=0) as log:
+                os.fsync(log.fileno())
+        except OSError as error:
+            raise StoreError(f"{self._folder / FILE}: {error}") from error
 
     def renew(self, claim: Claim) -> None:
         """The holder's lock speaks for it."""
 
     def finish(self, claim: Claim, response: Response | None) -> None:
         with self._connected() as db:
-            db.execute("PRAGMA synchronous = NORMAL")  # To lose this is only to say "unknown".
             db.execute(
                 f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {_OURS}",
                 (
@@ -140,6 +151,7 @@ class SqliteKeys:
                     db.execute("BEGIN IMMEDIATE")
                     for statement in _SCHEMA if _is_new(db) else ():
                         db.execute(statement)
+            db.execute("PRAGMA synchronous = NORMAL")
             db.execute("PRAGMA journal_size_limit = 16777216")
         except BaseException:
             db.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import random
 import tempfile
 import time
@@ -257,20 +256,12 @@ async def perform(
 
     allow_many_sockets()
     with ExitStack() as stack:
-        folder = stack.enter_context(_scratch())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onbudget-demo-"))
         sides = Sides(*(stack.enter_context(closing(Deployment(s, folder))) for s in Sides._fields))
         await watched("starting six servers", START, asyncio.gather(*(s.start() for s in sides)))
         for number, act in enumerate(acts, 1):
             title = f"{act.name}, act {number} of {len(acts)}"
             on_scene(act.name, await watched(title, act.seconds, act.play(sides)))
-
-
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """In memory if it can be, as the shop's database is: the disk is not what is on show."""
-    in_memory = "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK)
-    return tempfile.TemporaryDirectory(
-        prefix="onbudget-demo-", dir="/dev/shm" if in_memory else None
-    )
 
 
 async def _under(sides: Sides, act: str, seconds: float, *faults: Fault) -> list[Figures]:
