@@ -77,6 +77,7 @@ async def compare(url, at_once, stack):
     old = await stack.enter_async_context(
         httpx.AsyncClient(limits=httpx.Limits(**size), timeout=60)
     )
+    unlimited = aiohttp.TCPConnector(limit=0)
     groups = [
         (per_second, {
             "httpx2.AsyncClient": await httpx_get(httpx2.AsyncClient(limits=httpx2.Limits(**size))),
@@ -84,7 +85,7 @@ async def compare(url, at_once, stack):
             "httpx with tenacity": partial(retried(old.get), url),
         }),
         (per_second, {
-            "aiohttp": await aiohttp_get(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))),
+            "aiohttp": await aiohttp_get(aiohttp.ClientSession(connector=unlimited)),
             "onbudget on aiohttp": await aiohttp_get(ClientSession()),
         }),
         (per_second_in_threads, {

@@ -80,9 +80,8 @@ async def row(limit, rate, keep_alive, options):
 
 
 async def run(options):
-    print(
-        f"{'plain uvicorn' if options.plain else 'onbudget serve'}, {options.times:g} times capacity"
-    )
+    server = "plain uvicorn" if options.plain else "onbudget serve"
+    print(f"{server}, {options.method}, {options.times:g} times capacity")
     print(
         "limit     connections capacity  in time  p99 ms  gave up  shed at 70%  shed after, s"
         "  other route"

@@ -40,7 +40,7 @@ async def run():
             name: partial(per_second, (await server.ready()).url)
             for name, server in servers.items()
         }
-        report("A FastAPI hello, 50 connections", "/s", await interleaved(contenders, 5))
+        report("A FastAPI hello, 50 connections", "/s", await interleaved(contenders, 11))
 
 
 def main():

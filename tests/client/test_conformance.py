@@ -176,7 +176,7 @@ async def test_a_streamed_response_is_the_users_once_its_headers_arrive(connect,
 
 async def test_a_bad_certificate_passes_straight_through(connect, peer, tls):
     server, client = peer(tls=tls.server), connect()
-    with pytest.raises(client.broken_error, match="(?i)certificate") as caught:
+    with pytest.raises(client.broken_error, match=r"(?i)certificate") as caught:
         await client("GET", server.url)
     assert not getattr(caught.value, "__notes__", None)
 

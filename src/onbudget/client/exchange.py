@@ -176,6 +176,9 @@ class Exchange(Work[T]):
     def subject(self, *, redacted: bool = False) -> str:
         return f"{self._method} {self._host}{fold_ids(self._path) if redacted else self._path}"
 
+    def is_write(self) -> bool:
+        return self._method not in wire.SAFE
+
     def labels(self) -> dict[str, str | int]:
         server = urlsplit(f"//{self._host}")
         return {

@@ -71,6 +71,10 @@ class Work(ABC, Generic[T]):
         }.get(limit, late)
         return kind(call.story(self.subject()), limit=limit, attempts=call.attempts)
 
+    def is_write(self) -> bool:
+        """Whether one attempt can change what another is told."""
+        return False
+
     def labels(self) -> dict[str, str | int]:
         """OpenTelemetry's attributes for it. They are few, so that they can label a metric."""
         return {}
@@ -114,7 +118,7 @@ def judge(
 ) -> Setback | None:
     """Account for an attempt that returned. `None` means that the call has succeeded."""
     failure = work.judge(result, attempt)
-    if overtaking and failure is None and (attempt.status or 0) >= 400:
+    if overtaking and failure is None and (attempt.status or 0) >= 400 and work.is_write():
         # Such as the 404 of a DELETE that an earlier attempt, still running, has just done.
         failure = Failure(f"status {attempt.status}", final=True, counts=False)
     if failure is None:

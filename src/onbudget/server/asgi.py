@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from functools import lru_cache
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -73,6 +74,12 @@ def route_template(scope: Scope) -> str | None:
     return template
 
 
+@lru_cache(maxsize=128)  # In an overload, refusing is most of the work.
+def problem_body(status: int, reason: str, detail: str) -> bytes:
+    problem = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
+    return json.dumps(problem | {"detail": detail, "reason": reason}).encode()
+
+
 async def send_problem(
     scope: Scope,
     send: Send,
@@ -90,9 +97,7 @@ async def send_problem(
         route = route_template(scope)
         if fields := logs.due(level, "refused", reason=reason, status=status, route=route):
             logs.write(level, f"Answered {status} on {route or 'a request'}: {detail}", fields)
-    title = HTTPStatus(status).phrase
-    problem = {"type": "about:blank", "title": title, "status": status, "detail": detail}
-    body = json.dumps(problem | {"reason": reason}).encode()
+    body = problem_body(status, reason, detail)
     head = [
         (b"content-type", b"application/problem+json"),
         (b"content-length", b"%d" % len(body)),

@@ -8,16 +8,13 @@ from typing import Any, ClassVar
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onbudget.core.settings import ServerSettings
-from onbudget.server.asgi import Message, Send
+from onbudget.server.asgi import Message, Send, problem_body
 
 MIN_BODY_RATE = 1024
 """Bytes a second that a body must average, once it has had `read_timeout`."""
 SLICE = 64 * 1024
 
-_TIMED_OUT = (
-    b'{"type": "about:blank", "title": "Request Timeout", "status": 408, '
-    b'"detail": "The request arrived too slowly.", "reason": "read_timeout"}'
-)
+_TIMED_OUT = problem_body(408, "read_timeout", "The request arrived too slowly.")
 
 
 async def send_in_slices(send: Send, message: Message) -> None:

@@ -21,7 +21,7 @@ FAILED = Response(500, [], None)
 
 
 def redirect_target(response: Response, path: str) -> tuple[str, str] | None:
-    """The path and query to which a response from `path` tells its caller to send the same request."""
+    """The path and query to which a response from `path` sends the same request on."""
     location = dict(response.headers).get(b"location")
     if response.status in (307, 308) and location is not None:
         with suppress(ValueError):
