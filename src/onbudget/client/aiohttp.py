@@ -107,7 +107,7 @@ class _Exchange(Exchange[aiohttp.ClientResponse], AsyncWork[aiohttp.ClientRespon
         self, journey: Journey, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
     ) -> None:
         self._request, self._handler = request, handler
-        url, key = request.url, request.headers.get(KEY_HEADER)
+        url, key = request.url, bool(request.headers.get(KEY_HEADER))
         origin = url.scheme, url.host_port_subcomponent or ""
         super().__init__(journey, request.method, origin, url.raw_path, key, _kind(request.body))
 

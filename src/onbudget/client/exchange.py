@@ -98,6 +98,7 @@ class Exchange(Work[T]):
         "_at_home",
         "_host",
         "_key",
+        "_keyed",
         "_method",
         "_path",
         "_scheme",
@@ -112,10 +113,10 @@ class Exchange(Work[T]):
         method: str,
         origin: tuple[str, str],
         path: str,
-        key: str | None,
+        has_key: bool,
         body: Body,
     ) -> None:
-        """`origin` is the scheme, and the host with its port. `key` is the user's own."""
+        """`origin` is the scheme, and the host with its port. `has_key` is of the user's own."""
         self.journey, self._method, self._path = journey, method, path
         self._scheme, self._host = origin
         self._users_error = sys.exception()
@@ -127,10 +128,11 @@ class Exchange(Work[T]):
             spent = journey.clock() - journey.started
         # Another origin has promised nothing about keys, and has no business with our headers.
         self._at_home = origin == journey.home
-        self._key = key if self._at_home else None
-        repeat: Repeat = "always" if self._key or method in wire.REPEATABLE else "unsent"
-        if policy.idempotency_keys and self._at_home and not key and method not in wire.SAFE:
-            self._key = str(uuid.uuid4())
+        self._keyed = has_key and self._at_home
+        self._key: str | None = None
+        repeat: Repeat = "always" if self._keyed or method in wire.REPEATABLE else "unsent"
+        if policy.idempotency_keys and self._at_home and not has_key and method not in wire.SAFE:
+            self._key, self._keyed = str(uuid.uuid4()), True
             repeat = "keyed" if repeat == "unsent" else repeat
         if body == "once":
             repeat = "never"
@@ -166,9 +168,7 @@ class Exchange(Work[T]):
         attempt.status, header = self.head(result)
         if attempt.status < 400:
             return None
-        return wire.judge_response(
-            attempt.status, header, keyed=bool(self._key), wall_time=time.time()
-        )
+        return wire.judge_response(attempt.status, header, keyed=self._keyed, wall_time=time.time())
 
     def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
         return None if self.caused_by(error, ssl.SSLCertVerificationError) else self.failure(error)

@@ -10,7 +10,7 @@ from bisect import bisect
 from collections import deque
 from statistics import fmean
 
-from onbudget.core.queueing import HISTORY, Window, giving_up, growing, piling_up, worn_out
+from onbudget.core.queueing import HISTORY, Window, giving_up, growing, piling_up, swamped, worn_out
 
 WINDOW = 0.06
 SAMPLES = 8
@@ -81,7 +81,7 @@ class Congestion:
 
         if self.limit < math.inf:
             self._review(wait, allowed)
-        elif wait > allowed and self._queueing(busy_for):
+        elif wait > allowed / 2 and self._queueing(busy_for, long_wait=wait > allowed):
             self.limit, self._doubts = self._fitting(allowed), 0
             self._limited_since = self._last_refusal = now
         else:
@@ -90,12 +90,11 @@ class Congestion:
             if wait < allowed / 4:
                 self._calm_throughput = max(self._throughput, 0.98 * self._calm_throughput)
 
-    def _queueing(self, busy_for: float) -> bool:
-        recent = list(self._recent)
-        return (
-            growing(recent, self._calm_throughput)
-            or giving_up(recent)
-            or piling_up(recent, busy_for)
+    def _queueing(self, busy_for: float, *, long_wait: bool) -> bool:
+        recent, calm = list(self._recent), self._calm_throughput
+        return swamped(recent, calm) or (
+            long_wait
+            and (growing(recent, calm) or giving_up(recent) or piling_up(recent, busy_for))
         )
 
     def _fitting(self, allowed: float) -> float:

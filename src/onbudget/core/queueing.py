@@ -45,7 +45,7 @@ def growing(recent: Sequence[Window], calm_throughput: float) -> bool:
         if (
             answered + piled >= surge * calm_throughput * (last.end - first.end)
             and answered + piled >= excess * answered
-            and all(b.quickest - a.quickest >= GROWTH * (b.end - a.end) for a, b in steps)
+            and _delay_grows(span[::stride])
             # By more than chance explains, and not by one burst, which will clear by itself.
             and last.quickest - first.quickest > 3 * fmean(w.spread for w in span)
             and piled > 3 * (chance := math.sqrt(2 * answered + piled))
@@ -53,6 +53,29 @@ def growing(recent: Sequence[Window], calm_throughput: float) -> bool:
         ):
             return True
     return False
+
+
+def swamped(recent: Sequence[Window], calm_throughput: float) -> bool:
+    """Arrivals at a settled lane have doubled, its answers have not, and the delay has begun.
+
+    With slow handlers, `growing` would see that only after hundreds more had joined the queue.
+    """
+    if len(recent) < HISTORY:
+        return False
+    before, span = recent[:-7], recent[-7:]
+    answered = sum(w.answered for w in span[1:])
+    arrived = answered + span[-1].in_flight - span[0].in_flight
+    usual = fmean(w.quickest + 3 * w.spread for w in before)
+    return (
+        arrived >= 2 * max(answered, calm_throughput * (span[-1].end - span[0].end))
+        and span[-1].quickest > usual
+        and _delay_grows(span[-3:])
+        and span[-1].in_flight > span[-3].in_flight  # Not one burst, which has ended.
+    )
+
+
+def _delay_grows(marks: Sequence[Window]) -> bool:
+    return all(b.quickest - a.quickest >= GROWTH * (b.end - a.end) for a, b in pairwise(marks))
 
 
 def _steady(recent: Sequence[Window]) -> bool:

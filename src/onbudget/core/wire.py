@@ -10,6 +10,7 @@ from onbudget.core.attempt import Failure
 
 DEADLINE_HEADER = "Request-Timeout-Ms"
 KEY_HEADER = "Idempotency-Key"
+KEY_NAME = KEY_HEADER.lower().encode()
 
 READS = frozenset({"GET", "HEAD", "OPTIONS"})
 SAFE = READS | {"QUERY"}

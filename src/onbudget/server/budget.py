@@ -99,6 +99,7 @@ class Budget(deadline.Interruption):
         "_timing",
         "_waiting_since",
         "_watching",
+        "answered_at",
         "began",
         "callers_end",
         "cut_cleanly",
@@ -129,7 +130,7 @@ class Budget(deadline.Interruption):
         self.cut_cleanly: bool | None = None
         """`None` unless we stopped a write. False if a thread may have carried on regardless."""
         self.status: int | None = None
-        self.left_at_answer = 0.0
+        self.answered_at = self.left_at_answer = 0.0
         self._timing, self._complete = True, False
         self._listeners = 0
         self._waiting_since: float | None = None
@@ -193,11 +194,13 @@ class Budget(deadline.Interruption):
 
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
-            self.status, self.left_at_answer = message["status"], self.deadline.left()
+            self.status, self.answered_at = message["status"], self._alarms.clock()
+            self.left_at_answer = self.deadline.at - self.answered_at
             self.stand_down()
         elif not message.get("more_body"):
             self._complete = True
-            self._wake_listeners()
+            if self._listeners:
+                self._wake_listeners()
         return self._send(message) if self._answering is None else discard(message)
 
     def stand_down(self) -> None:
@@ -207,7 +210,8 @@ class Budget(deadline.Interruption):
         self._timing = False
         self._alarms.cancel(self._alarm)
         self.deadline.lift()
-        self._wake_listeners()
+        if self._listeners:
+            self._wake_listeners()
         if self._on_answer is not None:
             self._on_answer(self)
 

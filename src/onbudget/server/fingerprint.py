@@ -4,9 +4,9 @@ import hashlib
 import re
 from collections.abc import Iterable
 
+from onbudget.core.wire import KEY_NAME
 from onbudget.server.asgi import Scope, header
 
-KEY = b"idempotency-key"
 LONGEST_KEY = 255
 _QUOTED = re.compile(rb'"((?:[ !#-\[\]-~]|\\["\\])+)"')
 _BARE = re.compile(rb"[!#-~][ -~]*")
@@ -42,7 +42,7 @@ def fingerprint(scope: Scope, body: bytes, key: str, *, named: bool) -> bytes:
     credentials = sorted(
         name + b":" + value
         for name, value in scope["headers"]
-        if not named and name != KEY and _CREDENTIAL.search(name)
+        if not named and name != KEY_NAME and _CREDENTIAL.search(name)
     )
     return request + digest(key.encode(), *credentials)
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from msgspec.structs import replace
 
 from onbudget.core.settings import RequestSettings
-from onbudget.core.wire import READS
+from onbudget.core.wire import KEY_NAME, READS
 from onbudget.server.asgi import (
     DO_NOT_RETRY,
     VISIT,
@@ -23,7 +23,6 @@ from onbudget.server.asgi import (
 from onbudget.server.budget import Budget
 from onbudget.server.callers import Callers
 from onbudget.server.fingerprint import (
-    KEY,
     LONGEST_KEY,
     digest,
     fingerprint,
@@ -91,7 +90,7 @@ class IdempotencyLayer:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["method"] in READS or (
-            header(scope, KEY) is None and not scope[VISIT].route.settings.require_key
+            header(scope, KEY_NAME) is None and not scope[VISIT].route.settings.require_key
         ):
             return self._app(scope, receive, send)
         return self._keyed(scope, receive, send)
@@ -105,7 +104,7 @@ class IdempotencyLayer:
             await refusal.send(scope, send)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
-        values = [value for name, value in scope["headers"] if name == KEY]
+        values = [value for name, value in scope["headers"] if name == KEY_NAME]
         if (key := read_key(values)) is None:
             raise _Refusal("key_malformed" if values else "key_missing")
         body = await _read_body(scope, receive, self._settings.max_keyed_request)

@@ -26,7 +26,7 @@ class Lanes:
     """
 
     def __init__(self) -> None:
-        self._strangers = Lane()
+        self.strangers = Lane()
         self._listed: dict[str, Lane] = {}
         self._root = Lane()
         self._count = 0
@@ -39,7 +39,7 @@ class Lanes:
 
     def learn(self, path: str) -> Lane:
         """The lane of a path that the app has answered."""
-        if self._count < MAX_LANES and self._known(path) is self._strangers:
+        if self._count < MAX_LANES and self._known(path) is self.strangers:
             self._walk(path, grow=True)
             self._known.cache_clear()
         return self._known(path)
@@ -52,10 +52,10 @@ class Lanes:
                 step = "*"
             if step not in lane.branches:
                 if not grow:
-                    return self._strangers
+                    return self.strangers
                 new, self._count = Lane(), self._count + 1
                 if depth == len(steps):  # It takes along its requests that are in flight.
-                    new, self._strangers = self._strangers, new
+                    new, self.strangers = self.strangers, new
                 lane.branches[step] = new
             lane = lane.branches[step]
         return lane

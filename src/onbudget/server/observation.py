@@ -24,7 +24,7 @@ from onbudget.server.asgi import (
 from onbudget.stores.folders import make_private
 from onbudget.stores.store import store_root
 from onbudget.telemetry import logs, metrics
-from onbudget.telemetry.providers import tracer_provider
+from onbudget.telemetry.providers import meter_provider, tracer_provider
 
 if TYPE_CHECKING:
     from onbudget.telemetry.prometheus import Tally
@@ -41,7 +41,7 @@ class ObservationLayer:
         self._always = settings.metrics or settings.access_log
 
     def wanted(self) -> bool:
-        return bool(self._always or metrics.wanted() or tracer_provider())
+        return bool(self._always or metrics.sinks or meter_provider() or tracer_provider())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]

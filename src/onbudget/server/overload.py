@@ -40,7 +40,9 @@ class OverloadLayer:
                 await send_problem(scope, send, 503, "overloaded", "The server is overloaded.")
                 return
             lane.in_flight += 1
-            visit.on_answer = partial(self._account, lane, None if visit.route.name else path)
+            visit.on_answer = partial(
+                self._account, lane, path if lane is self._lanes.strangers else None
+            )
         self._running += 1
         lane.running += 1
         try:
@@ -78,7 +80,7 @@ class OverloadLayer:
 
     def _account(self, lane: Lane, path: str | None, budget: Budget) -> None:
         lane.in_flight -= 1
-        now = budget.deadline.clock()
+        now = budget.answered_at
         if budget.gave_up_at is not None:
             lane.gave_up(budget.gave_up_at - budget.began)
         # An error may be quick because it never reached the pool.

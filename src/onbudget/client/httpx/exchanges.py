@@ -12,7 +12,7 @@ from onbudget.client.work import AsyncWork, OwnErrors, SyncWork
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.errors import Error
-from onbudget.core.wire import KEY_HEADER
+from onbudget.core.wire import KEY_NAME
 
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
@@ -41,7 +41,8 @@ class _Exchange(Exchange[httpx2.Response]):
             request.method,
             origin(url),
             url.raw_path.partition(b"?")[0].decode("ascii"),
-            request.headers.get(KEY_HEADER),
+            # `headers.get` would first work out the encoding of them all.
+            any(value and name.lower() == KEY_NAME for name, value in request.headers.raw),
             "bytes" if upload is None else upload.kind,
         )
 
@@ -50,7 +51,7 @@ class _Exchange(Exchange[httpx2.Response]):
         original = self._request
         request = httpx2.Request.__new__(httpx2.Request)
         vars(request).update(vars(original))
-        request.headers = original.headers.copy()
+        request.headers = httpx2.Headers(original.headers)
         self.stamp(request.headers, attempt)
         asked = original.extensions.get("timeout", {})
         timeouts = {phase: limit for phase, limit in asked.items() if limit is not UNWRITTEN}

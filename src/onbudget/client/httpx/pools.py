@@ -26,6 +26,10 @@ def _host(request: httpcore2.Request) -> Hashable:
     return url.scheme, url.host, url.port
 
 
+def _create(maker: Any, url: httpcore2.URL) -> Any:
+    return maker.create_connection(url.origin)
+
+
 def _pool_timeout(request: httpcore2.Request) -> float | None:
     timeout: float | None = request.extensions.get("timeout", {}).get("pool")
     return timeout
@@ -50,7 +54,7 @@ class AsyncPool:
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
         ledger = self._ledger
-        create = partial(self._maker.create_connection, request.url.origin)
+        create = partial(_create, self._maker, request.url)
         while True:
             slot = ledger.take(_host(request), create) or await self._wait(request, create)
             try:
@@ -111,7 +115,7 @@ class BlockingPool:
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
         ledger = self._ledger
-        create = partial(self._maker.create_connection, request.url.origin)
+        create = partial(_create, self._maker, request.url)
         while True:
             slot = ledger.take(_host(request), create) or self._wait(request, create)
             try:

@@ -163,7 +163,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
             kind = "bytes"
         url = urlsplit(request.url)
         origin = url.scheme, url.netloc.rpartition("@")[2]
-        key = request.headers.get(KEY_HEADER)
+        key = bool(request.headers.get(KEY_HEADER))
         super().__init__(journey, request.method, origin, url.path, key, kind)
 
     def send(self, attempt: Attempt) -> requests.Response:
