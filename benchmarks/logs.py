@@ -7,6 +7,7 @@ Each figure is one run of the whole command, in a process of its own.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+EXAMPLE = Path(__file__).parent.parent / "examples" / "shop.csv.gz"
 SLO = "success=99.5%,p90=250ms"
 LINES = {
     "nginx": '10.0.0.7 - - [{clock} +0000] "GET {url} HTTP/1.1" {status} 512 "-" '
@@ -68,8 +70,9 @@ def draw(log, path):
     from onbudget.planner.traffic.charts import picture
     from onbudget.planner.traffic.log import read_traffic
 
-    write_log(log, "csv", 50_000)
-    advice = advise(read_traffic([str(log)]), parse_slo("success=99.9%,p90=150ms,p99=2s"))
+    write_log(log, "csv", 20_000)
+    EXAMPLE.write_bytes(gzip.compress(log.read_bytes(), mtime=0))
+    advice = advise(read_traffic([str(EXAMPLE)]), parse_slo("success=99.5%,p90=150ms,p99=2s"))
     path.write_text(picture(advice, with_trade_off=False), "utf-8")
 
 
@@ -77,7 +80,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--formats", default=",".join(LINES))
-    parser.add_argument("--picture", type=Path, help="Draw the plan for a small log instead.")
+    parser.add_argument("--picture", type=Path, help="Write the example log, and draw its plan.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
