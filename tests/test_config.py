@@ -146,3 +146,11 @@ def test_a_bad_file_gives_the_file_the_key_and_the_remedy(load, text, cause):
 def test_a_missing_file():
     with pytest.raises(ConfigError, match=r"nowhere\.toml: cannot be read"):
         onbudget.load("nowhere.toml")
+
+
+def test_a_middleware_with_no_file_takes_its_store_from_the_environment(monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "here")
+    monkeypatch.setenv("ONBUDGET_STORE", "embedded")
+    monkeypatch.setenv("ONBUDGET_NAME", "deployed")
+    settings = onbudget.Middleware(JSONResponse(None), name="written").settings
+    assert (settings.store, settings.name) == ("embedded", "written")

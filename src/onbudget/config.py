@@ -77,6 +77,13 @@ def load(path: str | os.PathLike[str] = DEFAULT_FILE) -> Config:
     return config
 
 
+def load_if_present(path: str | os.PathLike[str] | None) -> Config:
+    """For a command that needs no file: with none named and none here, only the variables."""
+    if path is None and not os.path.exists(DEFAULT_FILE):
+        return parse({}, "the environment")
+    return load(path or DEFAULT_FILE)
+
+
 def parse(document: Mapping[str, Any], source: str) -> Config:
     """The values of a document, each valid by itself."""
     if stray := [key for key in document if key in keys_of(ServerSettings)]:

@@ -93,17 +93,14 @@ def release(
 @contextmanager
 def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, list[Unknown]]]:
     """Where we looked, and what is there, oldest first."""
-    from onbudget.config import DEFAULT_FILE, load, parse
+    from onbudget.config import load_if_present
     from onbudget.core.schema import build
     from onbudget.core.settings import RequestSettings
     from onbudget.stores.protocol import StoreError
     from onbudget.stores.sqlite_keys import FILE
     from onbudget.stores.store import open_keys, redis_url, store_root
 
-    if config is None and not Path(DEFAULT_FILE).exists():
-        server = parse({}, "the environment").server
-    else:
-        server = load(config or DEFAULT_FILE).server
+    server = load_if_present(config).server
     table = {key: getattr(server, key) if flag is None else flag for key, flag in flags.items()}
     settings = build(RequestSettings, table, "keys:")
     url, root = redis_url(settings), store_root(settings)

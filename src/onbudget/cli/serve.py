@@ -24,16 +24,13 @@ def serve(
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
     """Run an app under onbudget.toml, with no change to its code."""
-    from onbudget.config import DEFAULT_FILE, load, parse
+    from onbudget.config import load_if_present
     from onbudget.server import supervisor
     from onbudget.server.worker import Service
 
     if ssl_keyfile and not ssl_certfile:
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
-    if config is None and not Path(DEFAULT_FILE).exists():
-        settings = parse({}, "the environment")
-    else:
-        settings = load(config or DEFAULT_FILE)
+    settings = load_if_present(config)
     service = Service(
         app, settings.server, settings.routes, factory, ssl_certfile, ssl_keyfile, log_level
     )

@@ -1,5 +1,6 @@
 """The middleware: the inbound layers, in their one fixed order."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict, Unpack
@@ -164,7 +165,12 @@ class Middleware:
 
 
 def _settings(config: Configured | None, options: Mapping[str, Any]) -> RequestSettings:
-    table: dict[str, Any] = {}
+    # Where state is kept is the deployment's business, so an app with no file takes that too.
+    table: dict[str, Any] = {
+        key: value
+        for key in ("store", "store_dir", "name")
+        if (value := os.environ.get(f"ONBUDGET_{key.upper()}"))
+    }
     if config is not None:
         table = {key: getattr(config.server, key) for key in keys_of(RequestSettings)}
         # A burst that followed from the file's rate follows from the new one.
