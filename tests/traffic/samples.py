@@ -135,16 +135,16 @@ SAMPLES = {
         {"data": [{"spans": [jaeger_span(*r), jaeger_span(*r, kind="client")]} for r in REQUESTS]}
     ),
     "Jaeger, clients only": json.dumps({"spans": [jaeger_span(*r, "client") for r in REQUESTS]}),
-    "table": lines("{path},{status},{ms},5000", "url,status,latency_ms,timeout_ms\n"),
-    "table, from a spreadsheet": lines(
+    "CSV or JSON records": lines("{path},{status},{ms},5000", "url,status,latency_ms,timeout_ms\n"),
+    "CSV or JSON records, from a spreadsheet": lines(
         '"{path}";{status};{ms},0;', "Latency report;;;\n;;;\nURL;Status Code;Response time (ms);\n"
     )
     + "Total;;1762;\n;;;\n",
-    "table, units in cells": lines("{status}, {s} s", "status, duration\n"),
-    "table, JSON Lines": json_lines(
+    "CSV or JSON records, units in cells": lines("{status}, {s} s", "status, duration\n"),
+    "CSV or JSON records, JSON Lines": json_lines(
         lambda path, status, ms: {"res": {"statusCode": status, "durationMicros": ms * 1000}}
     ),
-    "table, JSON array": json.dumps(
+    "CSV or JSON records, JSON array": json.dumps(
         [{"status": status, "elapsed_s": ms / 1000} for _, status, ms in REQUESTS], indent=1
     ),
 }

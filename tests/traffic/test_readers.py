@@ -84,10 +84,64 @@ def test_a_failure_with_no_duration_is_kept_for_the_plan(read):
         ("latency_ms,status,success\n9,429,false", (9, ANSWERED)),
         ("latency_ms,code\n9,DE", (9, ANSWERED)),
         ('latency_ms\n"1,234.5"', (1234.5, ANSWERED)),
+        ("latency_ms\n1m2.5s", (62_500, ANSWERED)),
+        ("latency_ms,status\n9,info", (9, ANSWERED)),
+        ("latency_ms,status\n9,error", (9, FAILED)),
+        ("latency_ms,status\n9,HTTP 200", (9, ANSWERED)),
+        ("latency_ms,status,upstream_status\n9,info,503", (9, FAILED)),
+        ("latency_ms,error_message\n9,refused", (9, FAILED)),
+        (ENVOY.format(path="/", status=200)[:-2] + 'UT 0 0 70 9 "-"', (70, LEFT)),
+        (ENVOY.format(path="/", status=200)[:-2] + 'DC 0 0 70 9 "-"', (70, ANSWERED)),
     ],
 )
 def test_how_a_request_ended(read, line, row):
     assert read(line).rows[["ms", "outcome"]].tolist() == [row]
+
+
+def test_other_events_in_an_applications_log_are_not_failures(read):
+    events = [{"msg": "started"}, {"msg": "cache", "error": "miss"}, {"duration_ms": 900}]
+    requests = [{"path": "/a", "status": 200, "duration_ms": 5}, {"path": "/a", "duration_ms": 7}]
+    traffic = read("\n".join(map(json.dumps, events + requests)))
+    assert traffic.rows[["ms", "outcome"]].tolist() == [(5, ANSWERED), (7, FAILED)]
+    assert traffic.skipped == {"not a request": 3}
+
+
+def test_a_timeout_in_place_of_a_duration_is_planned_as_lost(read):
+    traffic = read("latency_ms,timeout\n5,1\ntimeout,30\n>5000,5\n")
+    assert traffic.rows["outcome"].tolist() == [ANSWERED, CUT, CUT]
+
+
+@pytest.mark.parametrize("name", ["JMeter", "CSV or JSON records"])
+def test_files_that_were_joined_repeat_their_header(read, name):
+    traffic = read(("\ufeff" + SAMPLES[name]) * 2)
+    assert traffic.rows["outcome"].tolist() == [ANSWERED, ANSWERED, CUT] * 2
+    assert traffic.skipped == {"repeating the header": 1}
+
+
+def test_an_access_log_whose_format_changed(read):
+    before = COMBINED.format(path="/", status=500)
+    traffic = read(f"{before}\n" * 2500 + SAMPLES["nginx"] + before.replace("500", "200") + " 512")
+    assert traffic.observed() == EXPECTED
+    assert (len(traffic.rows), traffic.skipped) == (3, {"with no duration": 2501})
+
+
+def test_a_stray_line_does_not_decide_the_format(read):
+    traffic = read(SAMPLES["Envoy"].splitlines(keepends=True)[0] + SAMPLES["nginx"])
+    assert (traffic.formats, traffic.observed()) == (["nginx"], EXPECTED)
+
+
+@pytest.mark.parametrize("stamp", ["1772359200000", "2026/03/01 10:00:00.250"])
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_jmeter_with_its_default_columns_and_no_header(read, stamp, delimiter):
+    line = f"{stamp},%s,a,200,OK,T 1-1,text,true,,1,1,1,1,%s,3,0,1\n".replace(",", delimiter)
+    traffic = read(line % (5, "http://shop/a") + line % (900, "null"))
+    assert (traffic.rows["ms"].tolist(), list(traffic.route_sizes())) == ([5], ["shop/a"])
+
+
+@pytest.mark.parametrize("version", ["v1.0", "v10", "v1beta1", "2.0", "2", "2026-01"])
+def test_the_version_of_an_api_is_no_id(read, version):
+    traffic = read(f"url,latency_ms\n/api/{version}/cart,5\n/api/{version}/carts/7,5\n")
+    assert traffic.rows["vague"].tolist() == [True, False]
 
 
 def test_a_tcp_connection_is_no_request(read):
@@ -177,6 +231,11 @@ def test_what_is_ambiguous_is_asked_for(read, text, message, options, ms):
         ("n;latency_ms\n1;1.234\n2;980\n", {}, "thousands"),
         ('url,latency_ms\n"/a,5\n' + "/b,6\n" * 9, {}, "quotation mark"),
         ('{"log": {"entries": [{"time": 1,}]}} ', {}, "not valid JSON"),
+        ("latency (\xb5s)\n5\n".encode("latin-1"), {}, "states no unit"),
+        ("id,latency_ms\n900,5\nlatency_ms,id\n5,900\n", {}, "second header near line 3"),
+        ("route,p99_latency_ms\n/a,50\n", {}, "a summary"),
+        ("latency_ms,count\n10,9000\n", {}, "a summary"),
+        ("latency_ms,status\n5,0\n6,1\n", {}, "do not say what failed"),
         ("latency_ms\n5\n", {"unit": "s"}, "contradicts"),
         ("latency\n5\n", {"unit": "min"}, "not one of"),
         ("latency_ms\n5\n", {"column": "took"}, "It has 'latency_ms'"),

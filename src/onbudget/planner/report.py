@@ -100,4 +100,4 @@ def _alternatives(plan: Plan) -> Table:
 
 def _to_paste(title: str, lines: str) -> Text:
     indented = "".join(f"\n    {line}" for line in lines.splitlines())
-    return Text.assemble((f"{title}:", "bold"), indented, no_wrap=True, overflow="ignore")
+    return Text.assemble((f"{title}:", "bold"), indented, no_wrap=True)

@@ -13,7 +13,8 @@ def show(parts: Iterable[RenderableType]) -> None:
     for number, part in enumerate(parts):
         if number:
             console.print()
-        console.print(part, crop=False)
+        # What is to be pasted keeps its lines whole, however narrow the terminal.
+        console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:

@@ -10,7 +10,7 @@ NAME = "AWS ALB"
 
 _TIME = r"\d{4}-\d\d-\d\dT[\d:.]{8,18}Z"
 _SECONDS = r"(-1|\d++\.\d++|0)"
-_LINE = re.compile(
+LINE = re.compile(
     rf"^(?:\w++ )?({_TIME}) \S++ \S++ \S++ {_SECONDS} {_SECONDS} {_SECONDS} (\S++) \S++ \S++ \S++ "
     r'"(\S++) ([^" ]*+)(.*)'
 )
@@ -18,11 +18,11 @@ _CREATED = re.compile(rf'" \S++ ({_TIME}) "')
 
 
 def recognises(source: Source) -> bool:
-    return bool(source.sample(_LINE))
+    return bool(source.sample(LINE))
 
 
 def rows(source: Source) -> Iterator[Row]:
-    for when, request, target, response, status, method, url, rest in source.matches(_LINE):
+    for when, request, target, response, status, method, url, rest in source.matches(LINE):
         if method == "-" and status == "-":
             source.skip("not a request")  # A TCP listener's connection.
             continue

@@ -21,7 +21,7 @@ from onbudget.planner.readers.row import (
 from onbudget.planner.readers.source import Source
 from onbudget.planner.readers.table import Table, listed, squash, table_of
 
-NAME = "table"
+NAME = "CSV or JSON records"
 
 _SPELLINGS = {
     "ns": "ns|nsecs?|nanos|nanoseconds?",
@@ -33,6 +33,13 @@ _DURATION = re.compile(
     r"latenc|duration|elapsed|(resp(onse)?|req(uest)?|total)time|time(taken|total)|^(rtt?|took)"
 )
 _INSTANT = re.compile(r"stamp|epoch|unix|start|^end|created|offset|timeout|deadline|budget|^ts")
+_STATISTIC = re.compile(r"\b(p\d{2,3}|avg|average|mean|median|max|percentile)\b")
+_LIKE_STATUS = re.compile(r"(status|statuscode|responsecode)$")
+_HTTP_CODE = re.compile(r"[1-5]\d\d\b")
+_FAILURE = re.compile(r"^(0+|-1?|5xx)$|err|fail|refused|reset")
+_GAVE_UP = re.compile(r"\s*(>|time[d_ -]*out)", re.IGNORECASE)
+"""What is written in place of a duration that never came to an end."""
+_YES = {"1", "true", "yes"}
 _NO = {"", "0", "0.0", "false", "no", "none", "null", "nil", "-", "nan", "n/a", "na"}
 
 _STATUSES = ("status_code", "http_status", "response_code", "status", "http_code", "sc-status",
@@ -40,6 +47,9 @@ _STATUSES = ("status_code", "http_status", "response_code", "status", "http_code
              "httpRequest.status", "response_status", "DownstreamStatus", "code")  # fmt: skip
 _URLS = ("url", "request_uri", "uri", "request_url", "path", "http.url", "url.full", "request.uri",
          "request.url", "req.url", "httpRequest.requestUrl", "RequestPath")  # fmt: skip
+_VERDICTS = ("success", "ok", "succeeded")
+_ERRORS = ("error", "err", "failed", "is_error", "failure", "exception", "error_message",
+           "error_msg", "error_type")  # fmt: skip
 _LABELS = ("route", "endpoint", "label", "name", "operation", "handler")
 _METHODS = ("method", "http_method", "request_method", "req.method", "httpRequest.requestMethod")
 _TIMES = ("timestamp", "time", "ts", "start_time", "start", "started_at", "datetime", "date", "t",
@@ -59,43 +69,51 @@ def rows(source: Source) -> Iterator[Row]:
     in_cells = not (given or _unit_in(column)) and cells and all(map(states_unit, cells[:20]))
     unit = math.nan if in_cells else unit_for(column, given)
     _refuse_thousands_points(table, column, cells)
-    status = next(
-        (name for name in map(table.find, _STATUSES) if name and _holds_statuses(table, name)), None
-    )
-    verdict = None if status else table.find("success", "ok", "succeeded", "outcome", "result")
-    verdict = verdict if verdict and _holds_statuses(table, verdict) else None
-    url = table.find(*_URLS)
-    for took, code, passed, error, late, when, method, target, label, key in table.select(
+    status, url = _status_column(table), table.find(*_URLS)
+    is_verdict = squash(status or "") in _VERDICTS
+    flag = table.find("timed_out", "timeout", "is_timeout", "censored")
+    for took, code, error, late, when, method, target, label, key in table.select(
         column,
         status,
-        verdict,
-        table.find("error", "err", "failed", "is_error", "failure", "exception"),
-        table.find("timed_out", "timeout", "is_timeout", "censored"),
+        table.find(*_ERRORS),
+        flag if flag and _words_in(table, flag) <= _YES | _NO else None,
         table.find(*(name for name in _TIMES if table.find(name) != column)),
         table.find(*_METHODS),
         url,
         None if url else table.find(*_LABELS),
         table.chosen("key"),
     ):
-        if late != "" and str(late).strip().lower() in ("1", "true", "yes"):
+        ms = duration_of(took, unit)
+        # An application's log holds other events too, and they are no requests without a response.
+        if code == target == "" and ((url and status) or (took == "" and (url or error == ""))):
+            source.skip("not a request" if url or status else "with no duration")
+            continue
+        if (late != "" and _word(late) in _YES) or (math.isnan(ms) and _GAVE_UP.match(str(took))):
             outcome = CUT
         elif status:
-            outcome = outcome_of(code, error)
-        elif verdict:
-            outcome = (
-                ANSWERED
-                if str(passed).strip().lower() in ("1", "yes")
-                else outcome_of(passed, error)
-            )
+            outcome = ANSWERED if is_verdict and _word(code) in _YES else outcome_of(code, error)
         else:
-            outcome = ANSWERED if str(error).strip().lower() in _NO else outcome_of(0, error)
+            outcome = ANSWERED if _word(error) in _NO else outcome_of(0, error)
         target = str(target) if url else as_label(label)
         time = math.nan if when == "" else time_of(str(when))
-        yield Row(duration_of(took, unit), outcome, time, str(method), target, str(key))
+        yield Row(ms, outcome, time, str(method), target, str(key))
+
+
+def _word(cell: Any) -> str:
+    return str(cell).strip().lower()
+
+
+def _words_in(table: Table, column: str) -> set[str]:
+    return set(map(_word, table.sample(column)))
+
+
+def _spaced(name: str) -> str:
+    # A byte that was not UTF-8 stays in its word: Latin-1's microseconds must not read as seconds.
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w\ufffd]|_", " ", name).lower()
 
 
 def _unit_in(name: str) -> str | None:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().split()
+    words = _spaced(name).split()
     for unit, spellings in _SPELLINGS.items():
         glued = rf".*(latency|duration|elapsed|time)(?!s$)({spellings})"
         if words and "per" not in words and re.fullmatch(f"{spellings}|{glued}", words[-1]):
@@ -129,6 +147,12 @@ def _only_candidate(table: Table) -> str:
     candidates = candidates or [name for name in spans if _unit_in(name)]
     if not candidates:  # Its first cells may all be empty.
         candidates = [n for n in table.columns if _DURATION.search(squash(n)) and _unit_in(n)]
+    counted = len(table.columns) == 2 and table.find("count", "frequency")
+    if candidates and (counted or all(_STATISTIC.search(_spaced(name)) for name in candidates)):
+        raise ConfigError(
+            f"this looks like a summary, by {listed([counted] if counted else candidates)}. Give "
+            "a file with a row for each request, or say with --column that this is one."
+        )
     if len(candidates) == 1:
         return candidates[0]
     if len(table.columns) == 1 and numeric:
@@ -149,15 +173,27 @@ def _only_candidate(table: Table) -> str:
     )
 
 
-def _holds_statuses(table: Table, name: str) -> bool:
-    """A column that is empty, or that holds codes of something else, must not fail every row."""
-    cells = {str(cell).strip().lower() for cell in table.sample(name)}
-    if squash(name) in ("success", "ok", "succeeded"):
-        return bool(cells)
-    named = squash(name) not in ("code", "result", "outcome")
-    return any(outcome_of(cell) != FAILED or re.match(r"5\d\d\b", cell) for cell in cells) or (
-        named and bool(cells)
-    )
+def _status_column(table: Table) -> str | None:
+    """HTTP's codes before words. A log level or a cache's status must not fail every row."""
+    known = list(filter(None, map(table.find, _STATUSES)))
+    alike = [name for name in table.columns if _LIKE_STATUS.search(squash(name))]
+    verdicts = list(filter(None, map(table.find, (*_VERDICTS, "outcome", "result"))))
+    words = {name: _words_in(table, name) for name in (*known, *alike, *verdicts)}
+    for name in (*known, *alike):
+        if any(map(_HTTP_CODE.match, words[name])):
+            return name
+    for name in (*known, *verdicts):
+        if any(squash(name) in _VERDICTS or outcome_of(word) != FAILED for word in words[name]):
+            return name
+    for name in known:
+        if squash(name) != "code" and any(map(_FAILURE.search, words[name])):
+            if all(map(_FAILURE.search, words[name])):
+                return name
+            raise ConfigError(
+                f"{name!r:.60} holds {listed(sorted(words[name]))}, which do not say what failed. "
+                "Write HTTP statuses there, or ok and error."
+            )
+    return None
 
 
 def _refuse_thousands_points(table: Table, column: str, cells: list[Any]) -> None:

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from onbudget.planner.readers.row import CUT, FAILED, Row, duration_of, outcome_of, time_of
+from onbudget.planner.readers.row import CUT, FAILED, LEFT, Row, duration_of, outcome_of, time_of
 from onbudget.planner.readers.source import Source
 from onbudget.planner.readers.table import table_of
 
 NAME = "Envoy"
 
 # Istio puts up to three more fields between the flags and the four numbers.
-_LINE = re.compile(
+LINE = re.compile(
     r'\[(\d{4}-[^\] ]{8,40})\] "(\S++) (\S++) [^"]*+" (\d++) (\S++) (?:(?:"[^"]*+"|\S++) ){0,4}?'
     r'\d++ \d++ (\d++|-) (?:\d++|-)(?: "[^"]*+" "[^"]*+" "[^"]*+" "([^"]*+)"| "|\s*$)'
 )
@@ -19,15 +19,15 @@ _GAVE_UP = re.compile(r"\b(UT|SI|UMSDR|DT|DC)\b")
 
 
 def recognises(source: Source) -> bool:
-    return bool(source.sample(_LINE)) or (
+    return bool(source.sample(LINE)) or (
         table_of(source).has("duration", "response_code", "response_flags")
         and not source.reading.column
     )
 
 
 def rows(source: Source) -> Iterator[Row]:
-    if source.sample(_LINE):
-        entries = ((*groups, "") for groups in source.matches(_LINE))
+    if source.sample(LINE):
+        entries = ((*groups, "") for groups in source.matches(LINE))
     else:
         table = table_of(source)
         path = table.find("path", "x-envoy-origin-path")
@@ -41,5 +41,7 @@ def rows(source: Source) -> Iterator[Row]:
         outcome = outcome_of(status)
         if outcome == FAILED and _GAVE_UP.search(flags):
             outcome = CUT
+        elif flags not in ("-", "DC") and outcome != CUT and _GAVE_UP.search(flags):
+            outcome = LEFT  # The status was sent, and then a timeout cut the body.
         url = f"//{host}{path}" if host not in ("", "-") else path
         yield Row(duration_of(took), outcome, time_of(when), method, url, key)

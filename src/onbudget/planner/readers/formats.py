@@ -37,11 +37,17 @@ class Reader(Protocol):
 READERS: tuple[Reader, ...] = (
     har, otlp, jaeger, attempts, k6, jmeter, hey, vegeta, envoy, alb, haproxy, nginx, prometheus,
 )  # fmt: skip
+_BY_LINE: dict[Reader, re.Pattern[str]] = {
+    envoy: envoy.LINE, alb: alb.LINE, haproxy: haproxy.LINE, nginx: nginx.LINE,
+}  # fmt: skip
 
 
 def reader_for(source: Source) -> Reader:
     for reader in READERS:
         if reader.recognises(source):
+            # Where two programs write to one log, a few lines of one must not hide the other.
+            if reader in _BY_LINE and source.sample(_BY_LINE[reader]):
+                return max(_BY_LINE, key=lambda each: len(source.sample(_BY_LINE[each])))
             return reader
     if source.head[:1000].count("\0") > 10 or source.head[:1000].count("\ufffd") > 100:
         raise ConfigError("it is not UTF-8 text, plain or in gzip. Save or unpack it as that.")

@@ -10,7 +10,7 @@ from onbudget.planner.readers.source import Source
 NAME = "HAProxy"
 
 _START = r"\[(\d\d/\w{3}/\d{4}:[\d:.]{8,16})\] \S++ \S++ "
-_LINE = re.compile(
+LINE = re.compile(
     _START + r"(?:-?\d++/){4}\+?(-?\d++) (-?\d++) \S++ \S++ \S++ (\S\S)\S*+ "
     r'[^"]*+(?:"([^" ]*+) ?([^" ]*+))?'
 )
@@ -18,12 +18,12 @@ _TCP_LINE = re.compile(_START + r"-?\d++/-?\d++/\+?\d++ |haproxy\[\d+\]: Connect
 
 
 def recognises(source: Source) -> bool:
-    return bool(source.sample(_LINE) or source.sample(_TCP_LINE))
+    return bool(source.sample(LINE) or source.sample(_TCP_LINE))
 
 
 def rows(source: Source) -> Iterator[Row]:
     found = False
-    for when, total, status, state, method, url in source.matches(_LINE):
+    for when, total, status, state, method, url in source.matches(LINE):
         found = True
         outcome = outcome_of(status)
         # The state begins with s or c when a timeout struck, and with C when the caller left.

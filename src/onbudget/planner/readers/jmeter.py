@@ -10,8 +10,11 @@ from onbudget.planner.readers.table import table_of
 
 NAME = "JMeter"
 
-_DEFAULT_COLUMNS = ("timeStamp", "elapsed", "label", "responseCode", "responseMessage")
-_HEADLESS = re.compile(r"\d{13},\d+,.*,(true|false),")
+_COLUMNS = ("timeStamp", "elapsed", "label", "responseCode", "responseMessage", "success", "URL")
+_HEADLESS = re.compile(
+    r"(?:\d{13}|\d{4}[-/][\d/ :.-]{14,18})([,;\t|])\d+\1.*\1(true|false)\1", re.I
+)
+_DEFAULT_WIDTH = 17
 # With embedded resources or redirects, a sample spans its parts, which follow it as LABEL-0, ...
 _FIRST_PART = "-0"
 
@@ -29,15 +32,17 @@ def recognises(source: Source) -> bool:
 
 def rows(source: Source) -> Iterator[Row]:
     table = table_of(source)
-    stamp, elapsed, *others = _DEFAULT_COLUMNS if table.has_header else tuple("12345")
+    # With no header, the later columns are known only if they are all the default ones.
+    later = ("8", "14") if len(table.columns) == _DEFAULT_WIDTH else _COLUMNS[5:]
+    stamp, elapsed, *others = _COLUMNS if table.has_header else (*"12345", *later)
     elapsed = table.chosen("column") or elapsed
     if source.reading.option("unit") not in (None, "ms"):
         raise ConfigError("JMeter's times are in ms. Leave --unit out.")
     coded = table.has(others[1])
-    has_urls = (urls := table.find("URL")) and any(url != "null" for url in table.sample(urls))
+    has_urls = (urls := table.find(others[-1])) and any(url != "null" for url in table.sample(urls))
     held, held_label = None, None
     for when, took, label, code, message, success, url, key in table.select(
-        stamp, elapsed, *others, "success", "URL", table.chosen("key")
+        stamp, elapsed, *others, table.chosen("key")
     ):
         if str(message).startswith("Number of samples in transaction"):
             source.skip("summing up other rows")

@@ -17,7 +17,7 @@ NAME = "Prometheus histogram"
 
 _BUCKET = re.compile(r"^\s*([a-zA-Z_:][\w:]*)_bucket ?\{")
 _TYPE = re.compile(r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)")
-_STATUS = re.compile(r"(http_)?(response_)?(status|code|status_code|statuscode)")
+_STATUS = re.compile(r"(http_)?(response_)?(status|code|status_?code)(_class)?")
 _METHOD = re.compile(r"(http_)?(request_)?method|verb")
 _ROUTE = re.compile(r"(http_)?(route|handler|path|uri|url|endpoint|target|view)")
 

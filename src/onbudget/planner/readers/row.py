@@ -42,7 +42,7 @@ def outcome_of(status: Any, error: Any = "") -> int:
 
 
 _TIMEOUT = re.compile(r"time[d_ -]*out|deadline", re.IGNORECASE)
-_CODE = re.compile(r"\s*([1-9])(\d\d|xx)\b", re.IGNORECASE)
+_CODE = re.compile(r"\s*(?:HTTP\S*+ )?([1-9])(\d\d|xx)\b", re.IGNORECASE)
 _GOOD = re.compile(r"\s*(ok|success(ful)?|succeeded|pass(ed)?|true|completed?|done)\W*", re.I)
 
 
@@ -55,6 +55,8 @@ def _by_status(status: str) -> int:
     return special.get(code[1] + code[2], FAILED if code[1] >= "5" else ANSWERED)
 
 
+_MINUTES = re.compile(r"(?:(\d+)h)?(\d+)m([\d.]+s)")
+"""As Go writes a duration of a minute or more."""
 _WITH_UNIT = re.compile(r"(.*\d)\s*(ns|us|[µμ]s|ms|s)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}((,\d{3})+\.\d+|(,\d{3}){2,}|(\s\d{3})+([.,]\d+)?)")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}(,\d{3}|(\.\d{3})+,\d+|(\.\d{3}){2,})")
@@ -70,6 +72,8 @@ def duration_of(cell: Any, unit: float = 1.0) -> float:
         return float(cell) * unit
     except (ValueError, TypeError, OverflowError):
         text = unicodedata.normalize("NFKC", str(cell).strip()[:64])
+    if long := _MINUTES.fullmatch(text):
+        return (int(long[1] or 0) * 60 + int(long[2])) * 60_000 + duration_of(long[3])
     if stated := _WITH_UNIT.fullmatch(text):
         text, unit = stated[1], UNITS.get(stated[2], UNITS["us"])
     if _AMBIGUOUS.fullmatch(text):

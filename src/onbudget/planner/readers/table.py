@@ -107,6 +107,8 @@ class Table:
         lines = self.source.lines()
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         above, begun, done, skip = self._above, 1, 0, self.source.skip
+        names = set(self.columns if self.has_header else ())
+        names |= {f"\ufeff{name}" for name in names} | {f'\ufeff"{name}"' for name in names}
         try:
             for row in reader:
                 begun, done = done + 1, reader.line_num
@@ -116,6 +118,9 @@ class Table:
                     above -= 1
                 elif done > begun and (len(row) != width or done > begun + 500):
                     raise csv.Error("a quotation mark is left open")
+                elif row[0] in names and all(row) and not any(map(_FIGURE.match, row)):
+                    self._check_header(row, done)
+                    skip("repeating the header")
                 elif len(row) < least or (len(row) > width and "".join(row[width:]).strip()):
                     skip("with the wrong number of fields")
                 elif row[0] in _SUMMARIES:
@@ -125,6 +130,14 @@ class Table:
                     yield pick(row)
         except csv.Error as error:
             raise ConfigError(f"not valid CSV near line {begun}: {error}.") from None
+
+    def _check_header(self, row: list[str], line: int) -> None:
+        """Files that were joined, as by `cat`, add up only if their columns are the same."""
+        if list(map(squash, row)) != list(map(squash, self.columns)):
+            raise ConfigError(
+                f"a second header near line {line} has other columns: {listed(row)}. "
+                "Give each part as a file of its own."
+            )
 
 
 @lru_cache(maxsize=1)

@@ -17,8 +17,15 @@ UNNAMED = "(no route)"
 
 _QUERY = re.compile(r"\?[^{\n]+")
 _ORIGIN = re.compile(r"(?:[a-zA-Z]{2,8}:)?//(?:[^/]*@)?([^/]*)")
+_VERSION = re.compile(
+    r"/(?:v\d[\d.]*+(?:(?:alpha|beta)\d*+)?|\d\.\d|20\d\d-\d\d(?:-\d\d)?|(?<=/api/)\d)(?=/[^\d])"
+)
+"""Of an API. Its digits are the same for every request, so they are no id."""
 # A quick pass over a whole batch, so that most URLs share a few shapes and `fold_ids` runs seldom.
-_PLAIN_IDS = re.compile(r"/(?<!//)(?:\d++(?=[/?\n])|[a-zA-Z_-]*+\d(?:\d\d|\d?[a-zA-Z])[^/?\n]*+)")
+_PLAIN_IDS = re.compile(
+    rf"/(?<!//)(?!{_VERSION.pattern[1:]})"
+    r"(?:\d++(?=[/?\n])|[a-zA-Z_-]*+\d(?:\d\d|\d?[a-zA-Z])[^/?\n]*+)"
+)
 _ONE_REQUEST = re.compile(r"(?:https?:)?/(?!.*(?:[{*<]|/:|%7B))\S*")
 _PARTICULAR = re.compile(r"(?:(?:https?:)?//[^/]*+)?+.*?(?:\?|(?<!/v)\d)")
 
@@ -93,4 +100,4 @@ def printable(text: str) -> str:
 
 def is_vague(url: str) -> bool:
     """Whether it holds neither an id nor a query. /cart is a different request for every user."""
-    return not _PARTICULAR.match(url)
+    return not _PARTICULAR.match(_VERSION.sub("", url))

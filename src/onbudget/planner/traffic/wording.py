@@ -114,7 +114,7 @@ def remarks(advice: Advice) -> Iterator[tuple[str, str]]:
     """What one should know of the figures, each with a title."""
     traffic, plan = advice.traffic, advice.plan
     skipped = "".join(f" Skipped {count:,}: {why}." for why, count in traffic.skipped.items())
-    yield "Read", f"{', '.join(traffic.formats)}.{skipped}"
+    yield "Format", f"{', '.join(traffic.formats)}.{skipped}"
     if traffic.is_histogram:
         yield "Buckets", "Each request is taken at the top of its bucket, so times may be too long."
     if "hey" in traffic.formats:
@@ -163,7 +163,7 @@ def _evidence(advice: Advice) -> str:
     else:
         words = [f"{evidence.repeats:,} attempts repeat an earlier request."]
         if evidence.again is not None:
-            words += [f"After a slow or failed one, {_share(evidence.again)} are so again."]
+            words += [f"Slowness or failure comes back in {_share(evidence.again)} of repeats."]
         if evidence.explained < WELL_EXPLAINED:
             words += [
                 f"They speak for {_share(evidence.explained)} of the slow and failed requests; "
