@@ -109,6 +109,9 @@ DEPENDENCY = '[dependencies.stock]\nurl = "http://stock"\n'
     [
         ("[server]\nbudget = 800", '[server] budget = 800 has no unit. Write it: "800ms"'),
         ("[server]\nbudget = 800ms", "line 2"),
+        ('[server]\nbudget =\xa0"1s"', "no-break space"),
+        ("[server]\nbudget = \u201c1s\u201d", "left double quotation mark"),
+        ("```toml\n[server]", "backticks"),
         ('[server]\nbudget = "-1s"', "not a duration"),
         ('[server]\nbudget = "1,5s"', "not a duration"),
         ('[server]\nbugdet = "1s"', "Did you mean 'budget'"),
