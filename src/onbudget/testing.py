@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from onbudget import planner
 from onbudget.core.durations import Duration, to_seconds
-from onbudget.lab.injection import FaultyApp, FaultyTransport, Source, inject
+from onbudget.lab.injection import FaultyApp, FaultyTransport, inject
 from onbudget.lab.virtual import virtual_time
-from onbudget.planner.scenario import Scenario, load_scenario
+from onbudget.planner.scenario import Source, scenario_of
 
 if TYPE_CHECKING:
     from onbudget.lab.drill import Drill
@@ -28,7 +28,6 @@ def drill(
     """`onbudget drill`: run the plan, or the ladder given, on real sockets and in real time."""
     from onbudget.lab.drill import run_drill
 
-    if not isinstance(scenario, Scenario):
-        scenario = load_scenario(scenario)
+    scenario = scenario_of(scenario)
     plan = planner.plan(scenario, timeouts=timeouts, hedge=hedge)
     return asyncio.run(run_drill(scenario, plan, rate, to_seconds(duration, "duration"), seed))

@@ -164,3 +164,24 @@ def test_a_loop_with_a_clock_of_its_own_is_refused():
 
     with pytest.raises(RuntimeError, match="selector event loop"):
         uvloop.run(enter())
+
+
+def test_each_block_keeps_its_own_elapsed_time():
+    with virtual_time() as first:
+        time.sleep(1)
+    with virtual_time() as second, pytest.raises(ValueError, match="non-negative"):
+        time.sleep(5)
+        time.sleep(-1)
+    assert (first(), second()) == (1, 5)
+
+
+async def test_a_timer_keeps_the_time_that_it_had_left_across_the_edge_of_a_block():
+    with virtual_time():
+        await asyncio.sleep(1000)
+        sleeper = asyncio.create_task(asyncio.sleep(0.01))
+        await asyncio.sleep(0)
+    async with asyncio.timeout(60):
+        await sleeper
+        with virtual_time() as elapsed:
+            await asyncio.sleep(1)
+    assert elapsed() == 1

@@ -111,3 +111,14 @@ def test_a_name_stays_text(capsys, tmp_path):
 def test_a_bad_flag_exits_2(capsys, flags, message):
     status, output = run(capsys, "plan", SEARCH, *flags)
     assert status == 2 and message in output
+
+
+def test_an_slo_that_is_met_by_failing_says_so_at_the_top(capsys):
+    _, output = run(capsys, "plan", SEARCH, "--slo", "budget=5ms")
+    assert "but 100% of calls fail." in flat(output)
+
+
+def test_lines_to_paste_are_not_wrapped(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    _, output = run(capsys, "plan", SEARCH, "--timeouts", "50ms,800ms")
+    assert "    policy = onbudget.Policy(timeouts=[0.05, 0.8], backoff=0)\n" in output

@@ -222,3 +222,9 @@ def test_a_timeout_that_the_log_does_not_name(read, columns, cut):
 def test_quick_failures_meet_no_percentile_when_the_slo_is_silent_on_success(read):
     traffic = read("latency_ms,status\n" + "1,503\n" * 900 + "400,200\n" * 100)
     assert not advise(traffic, parse_slo("p80=50ms")).holds
+
+
+@pytest.mark.parametrize(("failures", "holds"), [(1000, False), (100, False), (10, True)])
+def test_nor_do_they_under_a_ladder_that_ends_within_the_percentile(read, failures, holds):
+    traffic = read("latency_ms,status\n" + "5,503\n" * failures + "5,200\n" * (1000 - failures))
+    assert advise(traffic, parse_slo("p95=1s")).holds == holds

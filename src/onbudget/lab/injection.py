@@ -1,7 +1,6 @@
 """Put a scenario's faults under an httpx2 client, or in front of an ASGI app."""
 
 import asyncio
-import os
 import random
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -16,10 +15,9 @@ from onbudget.client.exchange import flight
 from onbudget.core.dependency import Origins
 from onbudget.core.errors import ConfigError
 from onbudget.core.wire import KEY_HEADER
-from onbudget.planner.scenario import Fate, Scenario, load_scenario
+from onbudget.planner.scenario import Fate, Source, scenario_of
 from onbudget.server.asgi import App, Receive, Scope, Send, header
 
-Source: TypeAlias = Scenario | str | os.PathLike[str]
 Handler: TypeAlias = Callable[[httpx2.Request], Any]
 Answer: TypeAlias = Handler | httpx2.BaseTransport | httpx2.AsyncBaseTransport | None
 
@@ -32,7 +30,7 @@ class _Faults:
     def __init__(self, scenario: Source, seed: int | None) -> None:
         self.attempts = 0
         self._rng = random.Random(seed)
-        self._scenario = scenario if isinstance(scenario, Scenario) else load_scenario(scenario)
+        self._scenario = scenario_of(scenario)
         self._kind = lru_cache(maxsize=10_000)(lambda _: self._scenario.draw_request(self._rng))
 
     def _fate(self, request: Hashable) -> Fate:
@@ -47,7 +45,7 @@ class FaultyTransport(_Faults, httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     """A transport, for a sync or an async client, that behaves as a scenario says.
 
     Args:
-        scenario: A scenario, or the path of its file.
+        scenario: A scenario, a table in the shape of its file, or the path of that.
         answer: Answers the attempts that get through: a transport, or a function from a request
             to a response. By default each gets an empty 200.
         seed: The same seed gives the same faults. `None` gives others each time.

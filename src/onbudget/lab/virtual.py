@@ -29,7 +29,7 @@ class _Clock:
 
     def sleep(self, seconds: float) -> None:
         # A background thread that sleeps in a loop would send the clock racing.
-        if self.running and _inside.get():
+        if self.running and _inside.get() and seconds >= 0:
             self.now += seconds
         else:
             _sleep(seconds)
@@ -71,6 +71,8 @@ def virtual_time() -> Iterator[Callable[[], float]]:
     # From where the last block ended, since a rate limit or a breaker may remember that time.
     _clock.now = start = float(math.ceil(max(_clock.now, _monotonic())))
     _clock.running, _clock.jobs = True, set()
+    _move_timers(loop, start - _monotonic())
+    end: float | None = None
     token = _inside.set(True)
     try:
         with (
@@ -78,7 +80,14 @@ def virtual_time() -> Iterator[Callable[[], float]]:
             patch.object(_loop_class, "_run_once", lambda loop: _clock.turn(loop)),
             patch.object(_loop_class, "run_in_executor", lambda *a: _clock.hand_to_thread(*a)),
         ):
-            yield lambda: round(_clock.now - start, 6)
+            yield lambda: round((end or _clock.now) - start, 6)
     finally:
-        _clock.running = False
+        _clock.running, end = False, _clock.now
+        _move_timers(loop, _monotonic() - end)
         _inside.reset(token)
+
+
+def _move_timers(loop: Any, seconds: float) -> None:
+    """When the loop changes clocks, each timer keeps the time that it had left."""
+    for timer in loop._scheduled if loop else ():
+        timer._when += seconds

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from onbudget.core.durations import Duration
-from onbudget.planner.scenario import Scenario, build_scenario, load_scenario
+from onbudget.planner.scenario import Scenario, Source, build_scenario, load_scenario, scenario_of
 from onbudget.planner.slo import Slo, parse_slo
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ __all__ = ["Scenario", "Slo", "build_scenario", "load_scenario", "plan"]
 
 
 def plan(
-    scenario: Scenario | str | os.PathLike[str],
+    scenario: Source,
     *,
     slo: Slo | str | None = None,
     timeouts: Iterable[Duration] | None = None,
@@ -26,7 +25,7 @@ def plan(
     """Find the cheapest ladder that meets the SLO, or judge the one given.
 
     Args:
-        scenario: A scenario, or the path of its file.
+        scenario: A scenario, a table in the shape of its file, or the path of that.
         slo: Such as "success=99%,p95=300ms", in place of the scenario's own.
         timeouts: A ladder to judge.
         hedge: Start each attempt beside the one before, instead of cutting that.
@@ -35,8 +34,7 @@ def plan(
     from onbudget.planner.model import model_of
     from onbudget.planner.planning import find_plan, judge_ladder
 
-    if not isinstance(scenario, Scenario):
-        scenario = load_scenario(scenario)
+    scenario = scenario_of(scenario)
     if not isinstance(slo, Slo):
         slo = scenario.slo if slo is None else parse_slo(slo, "slo")
     if timeouts is None:

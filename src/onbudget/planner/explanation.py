@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onbudget.core.durations import format_duration
 from onbudget.core.policy import DEFAULT_RETRY_QUOTA, Policy
-from onbudget.planner.evaluation import Verdict, evaluate
+from onbudget.planner.evaluation import EPSILON, Verdict, evaluate
 from onbudget.planner.model import HEADROOMS, Ending, Kind, Model
 from onbudget.planner.planning import ASSUMED_SUCCESS, Plan
 from onbudget.planner.search import MAX_RUNGS
@@ -29,6 +29,8 @@ def headline(plan: Plan) -> str:
         return f"No {'hedged ' if plan.policy.hedge else ''}ladder meets the SLO."
     if not plan.lines:
         return f"{subject} gives {percent(plan.success)} success, at {cost}."
+    if plan.feasible and plan.slo.success is None and plan.success < ASSUMED_SUCCESS - EPSILON:
+        return f"{subject} meets the SLO, at {cost}, but {percent(1 - plan.success)} of calls fail."
     if plan.feasible:
         return f"{subject} meets the SLO, at {cost}."
     return f"{subject} misses {missed(plan)}, at {cost}."

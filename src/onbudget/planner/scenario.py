@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from onbudget.core.errors import ConfigError
 from onbudget.core.schema import check_keys
@@ -83,6 +83,16 @@ class Scenario:
         if isinstance(work, LogNormal):
             work = rng.lognormvariate(math.log(work.median), work.sigma)
         return Fate(delay + work)
+
+
+Source: TypeAlias = Scenario | Mapping[str, Any] | str | os.PathLike[str]
+"""A scenario, a table in the shape of its file, or the path of that."""
+
+
+def scenario_of(source: Source) -> Scenario:
+    if isinstance(source, Scenario):
+        return source
+    return build_scenario(source) if isinstance(source, Mapping) else load_scenario(source)
 
 
 def load_scenario(path: str | os.PathLike[str]) -> Scenario:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onbudget.planner.evaluation import Verdict, evaluate, policy_for
+from onbudget.planner.evaluation import EPSILON, Line, Verdict, evaluate, policy_for
 from onbudget.planner.model import HEADROOMS, SLACK, Ending, Floats, Model
 from onbudget.planner.planning import ASSUMED_SUCCESS, Plan, cheapest, judge_ladder
 from onbudget.planner.readers.row import CUT, LEFT
@@ -110,26 +110,32 @@ def advise(
         line._replace(got=success, met=success >= line.wanted) if line.name == "success" else line
         for line in plan.lines
     )
+    hopeful = evaluate(evidence.hopeful, plan.policy, slo)
     if slo.success is None:
-        # Nothing else would keep requests that always fail at once from meeting a percentile.
-        lines = evaluate(_without_quick_losses(evidence.cautious), plan.policy, slo).lines
+        lines = _met_by_answers(evidence.cautious, plan, slo)
+        hopeful = replace(hopeful, lines=_met_by_answers(evidence.hopeful, hopeful, slo))
     plan = replace(plan, success=success, lines=lines, searched=searched)
     shares = [slo.success or 0, *(rank / 100 for rank in slo.percentiles if rank < 100)]
     needed = trials_needed(max(shares))
     return replace(
         advice,
         plan=plan if plan.feasible else replace(plan, headroom=None),
-        hopeful=evaluate(evidence.hopeful, plan.policy, slo),
+        hopeful=hopeful,
         needed=needed if needed > evidence.calls else None,
     )
 
 
-def _without_quick_losses(model: Model) -> Model:
+def _met_by_answers(model: Model, verdict: Verdict, slo: Slo) -> tuple[Line, ...]:
+    """With no line on success, nothing else keeps quick failures from meeting a percentile."""
     kinds = [
         kind if (kind.endings == Ending.GOOD).any() else replace(kind, chances=0 * kind.chances)
         for kind in model.kinds
     ]
-    return replace(model, kinds=kinds)
+    answers = {f"p{rank:g}": rank / 100 - EPSILON for rank in slo.percentiles}
+    return tuple(
+        line._replace(met=line.met and verdict.success >= answers.get(line.name, 0))
+        for line in evaluate(replace(model, kinds=kinds), verdict.policy, slo).lines
+    )
 
 
 def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], bool]:

@@ -120,30 +120,20 @@ def remarks(advice: Advice) -> Iterator[tuple[str, str]]:
     if "hey" in traffic.formats:
         yield "Failures", "hey writes no row for a request with no response: see its own summary."
     if advice.lower_bounds:
-        yield (
-            "Cut off",
-            (
-                f"{advice.lower_bounds:,} requests were not seen to their end. Their "
-                "times count only as lower bounds."
-            ),
-        )
+        unseen = f"{advice.lower_bounds:,} requests were not seen to their end."
+        yield "Cut off", f"{unseen} Their times count only as lower bounds."
     yield "Evidence", _evidence(advice)
     if advice.needed is not None:
-        needed = (
-            "No number can" if advice.needed == math.inf else f"It takes {advice.needed:,.0f} to"
-        )
-        yield (
-            "Too few",
-            (
-                f"{advice.evidence.calls:,} calls cannot vouch for this SLO. {needed}, "
-                "even if every one is good."
-            ),
-        )
+        needed = "No number can" if advice.needed == math.inf else f"It takes {advice.needed:,.0f}"
+        few = f"{advice.evidence.calls:,} calls cannot vouch for this SLO."
+        yield "Too few", f"{few} {needed}, even if every one is good."
     if len(advice.routes) > 1:
         yield "Routes", "These figures mix the routes. Plan for one with --route."
     if plan is None:
         return
     yield "Success", "The cautious figure is a lower bound, at 95% confidence."
+    if plan.slo.success is None and plan.slo.percentiles and not plan.feasible:
+        yield "Percentiles", "The SLO sets no success, so only calls that are answered meet them."
     if plan.searched and plan.policy.hedge:
         yield "Hedging", "No attempt is cut before the ladder ends. It needs the async client."
     if len(plan.timeouts) > 1 and any(name.startswith(("POST", "PATCH")) for name in advice.routes):
