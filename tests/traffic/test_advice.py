@@ -3,8 +3,10 @@ import random
 import numpy as np
 import pytest
 
+import onbudget
 from onbudget import Policy
 from onbudget.planner.evaluation import evaluate
+from onbudget.planner.explanation import as_toml
 from onbudget.planner.model import Kind, Model, model_of
 from onbudget.planner.slo import Slo, parse_slo
 from onbudget.planner.traffic.advice import advise
@@ -228,3 +230,12 @@ def test_quick_failures_meet_no_percentile_when_the_slo_is_silent_on_success(rea
 def test_nor_do_they_under_a_ladder_that_ends_within_the_percentile(read, failures, holds):
     traffic = read("latency_ms,status\n" + "5,503\n" * failures + "5,200\n" * (1000 - failures))
     assert advise(traffic, parse_slo("p95=1s")).holds == holds
+
+
+def test_the_lines_to_paste_load_when_the_budget_bounds_the_ladder(read, tmp_path):
+    traffic = read("latency_ms,status\n" + "3,503\n" * 30 + "100,200\n" * 970)
+    policy = advise(traffic, parse_slo("success=99%,budget=120ms")).plan.policy
+    path = tmp_path / "onbudget.toml"
+    path.write_text(f'[dependencies.shop]\nurl = "http://shop"\n{as_toml(policy)}')
+    assert len(policy.timeouts) > 1
+    assert onbudget.load(path).dependencies["shop"].policy == policy

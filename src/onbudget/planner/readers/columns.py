@@ -150,8 +150,8 @@ def _only_candidate(table: Table) -> str:
     counted = len(table.columns) == 2 and table.find("count", "frequency")
     if candidates and (counted or all(_STATISTIC.search(_spaced(name)) for name in candidates)):
         raise ConfigError(
-            f"this looks like a summary, by {listed([counted] if counted else candidates)}. Give "
-            "a file with a row for each request, or say with --column that this is one."
+            f"this looks like a summary: it has {listed([counted] if counted else candidates)}. "
+            "Give a file with a row for each request. If this is one, give --column."
         )
     if len(candidates) == 1:
         return candidates[0]

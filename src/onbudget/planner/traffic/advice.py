@@ -157,14 +157,20 @@ def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], boo
     hopeful = evidence.hopeful
     stressed = hopeful.under_stress(HEADROOMS[0])
 
+    # onbudget.toml refuses a first rung that uses up the total.
+    first = min(patient, max(round((slo.budget or math.inf) - 0.001, 6), 0.001))
+
+    def patiently(count: int) -> list[float]:
+        return [first if count > 1 else patient, *[patient] * (count - 1)]
+
     def tries(count: int, goal: Slo) -> Verdict:
-        return evaluate(stressed, policy_for(hopeful, [patient] * count, goal), goal)
+        return evaluate(stressed, policy_for(hopeful, patiently(count), goal), goal)
 
     if tries(MAX_RUNGS, Slo()).success < wanted:  # The other lines may still be within reach.
         wanted = tries(3, Slo()).success * 0.999
     aim, counts = replace(slo, success=wanted), range(1 + hedge, MAX_RUNGS + 1)
     if plain := next((count for count in counts if tries(count, aim).feasible), None):
-        return [patient] * plain, hedge
+        return patiently(plain), hedge
     if found := cheapest(hopeful, aim, hedge=True):
         rungs = in_seconds(found, lose_none=True)
         load = evaluate(hopeful, policy_for(hopeful, rungs, aim, True), aim).attempts_per_call
@@ -172,7 +178,7 @@ def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], boo
         if known or load <= MOST_LOAD_ON_HOPE:
             return rungs, True
     count = next((n for n in range(2, MAX_RUNGS) if tries(n, Slo(wanted)).feasible), MAX_RUNGS)
-    return [min([*_hedge_starts(hopeful, [MODEST_HEDGE]), patient]), *[patient] * (count - 1)], True
+    return [min([*_hedge_starts(hopeful, [MODEST_HEDGE]), first]), *patiently(count)[1:]], True
 
 
 def _outlasting(seconds: float) -> float:
