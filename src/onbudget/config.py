@@ -179,6 +179,6 @@ def check_consistency(config: Config) -> None:
             if limit <= policy.timeouts[0]:
                 raise ConfigError(
                     f"{place} timeouts begins with {format_duration(policy.timeouts[0])}, which "
-                    f"uses up {key} ({format_duration(limit)}), so a slow attempt is never retried. "
-                    f"Shorten the timeout, or raise {key}."
+                    f"uses up {key} ({format_duration(limit)}), so a slow attempt is never "
+                    f"retried. Shorten the timeout, or raise {key}."
                 )
