@@ -61,10 +61,11 @@ class RequestScope(Scope):
     __slots__ = ("errors",)
 
     def __init__(self, clock: Clock, now: float, budget: float) -> None:
-        # No parent: a server may carry the last request's context over to this one.
-        Scope.__init__(self, clock, now, budget, None)
+        # Not by way of `Scope.__init__`: this is the hot path.
+        self.clock, self.at, self.budget = clock, now + budget, budget
+        self.parent = None  # A server may carry the last request's context over to this one.
         self.troubled = set()
-        self.errors: list[Exception] = []
+        self.errors: tuple[Exception, ...] = ()
 
 
 def noted(error: Exception) -> Exception:
@@ -73,7 +74,7 @@ def noted(error: Exception) -> Exception:
     while scope is not None and scope.parent is not None:
         scope = scope.parent
     if isinstance(scope, RequestScope):
-        scope.errors = [*scope.errors[-63:], error]
+        scope.errors = (*scope.errors[-63:], error)
     return error
 
 

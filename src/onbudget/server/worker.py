@@ -101,7 +101,7 @@ class Worker(uvicorn.Server):
         return nullcontext()  # Whoever runs the worker calls `stop`.
 
     def _enter(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope["type"] == "http" and scope["path"] in PROBES:
+        if scope.get("path") in PROBES and scope["type"] == "http":
             draining = self.should_exit and scope["path"] == READINESS
             if self._answers_probes or draining:
                 return answer_probe(scope, send, draining=draining)
