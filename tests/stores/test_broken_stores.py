@@ -23,7 +23,7 @@ from tests.stores.test_contract import CREATED, bid
 
 
 def logged(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "onbudget.store"]
+    return [record.getMessage() for record in caplog.records if record.name.startswith("onbudget")]
 
 
 def execute(file, statement):

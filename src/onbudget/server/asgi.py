@@ -94,6 +94,8 @@ async def send_problem(
     if visit := scope.get(VISIT):
         visit.refusal = reason
         level = logging.WARNING if status >= 500 else logging.INFO
+        if reason == "store_unavailable":  # The store has written one line, with the cause.
+            level = logging.DEBUG
         route = route_template(scope)
         if fields := logs.due(level, "refused", reason=reason, status=status, route=route):
             logs.write(level, f"Answered {status} on {route or 'a request'}: {detail}", fields)
