@@ -23,7 +23,13 @@ from tests.stores.test_contract import CREATED, bid
 
 
 def logged(caplog):
-    return [record.getMessage() for record in caplog.records if record.name.startswith("onbudget")]
+    """The store's lines, and any other warning of ours. Another test may have turned info on."""
+    return [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "onbudget.store"
+        or (record.name, record.levelname) == ("onbudget", "WARNING")
+    ]
 
 
 def execute(file, statement):
