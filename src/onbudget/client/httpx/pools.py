@@ -5,7 +5,8 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, Self
 
@@ -14,7 +15,7 @@ import httpcore2
 from onbudget.client import blocking
 from onbudget.client.exchange import enter
 from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
-from onbudget.client.pool import C, Ledger, Slot, keepalive_options
+from onbudget.client.pool import C, Ledger, Slot, Ticket, keepalive_options
 from onbudget.core.alarms import alarms
 from onbudget.core.policy import Pool
 
@@ -33,6 +34,23 @@ def _create(maker: Any, url: httpcore2.URL) -> Any:
 def _pool_timeout(request: httpcore2.Request) -> float | None:
     timeout: float | None = request.extensions.get("timeout", {}).get("pool")
     return timeout
+
+
+@contextmanager
+def _queued(
+    ledger: Ledger[C], request: httpcore2.Request, create: Any, wake: Callable[[], object]
+) -> Iterator[Ticket[C]]:
+    """Hold a place in the queue while the block waits for `wake`, and give it up if that fails."""
+    enter("pool")
+    ticket = ledger.queue(_host(request), create, wake)
+    try:
+        yield ticket
+    except BaseException as error:
+        ledger.leave(ticket)
+        if isinstance(error, TimeoutError):
+            raise httpcore2.PoolTimeout("no free connection") from None
+        raise
+    enter("headers")
 
 
 class AsyncPool:
@@ -72,18 +90,10 @@ class AsyncPool:
                 return response
 
     async def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
-        enter("pool")
-        ledger, served = self._ledger, asyncio.Event()
-        ticket = ledger.queue(_host(request), create, served.set)
-        try:
+        served = asyncio.Event()
+        with _queued(self._ledger, request, create, served.set) as ticket:
             async with asyncio.timeout(_pool_timeout(request)):
                 await served.wait()
-        except BaseException as error:
-            ledger.leave(ticket)
-            if isinstance(error, TimeoutError):
-                raise httpcore2.PoolTimeout("no free connection") from None
-            raise
-        enter("headers")
         assert ticket.slot is not None
         return ticket.slot
 
@@ -131,22 +141,14 @@ class BlockingPool:
                 return response
 
     def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
-        enter("pool")
-        ledger, served = self._ledger, threading.Event()
-        ticket = ledger.queue(_host(request), create, served.set)
+        served = threading.Event()
 
         def wait(timeout: float | None) -> None:
             if not served.wait(timeout):
                 raise TimeoutError
 
-        try:
+        with _queued(self._ledger, request, create, served.set) as ticket:
             blocking.patiently(wait, _pool_timeout(request), TimeoutError)
-        except BaseException as error:
-            ledger.leave(ticket)
-            if isinstance(error, TimeoutError):
-                raise httpcore2.PoolTimeout("no free connection") from None
-            raise
-        enter("headers")
         assert ticket.slot is not None
         return ticket.slot
 
