@@ -15,8 +15,8 @@ from litestar.middleware import DefineMiddleware
 from onbudget import Middleware
 from onbudget.stores.shared_buckets import table_file
 from tests.conftest import eventually
+from tests.peer import free_port
 from tests.stores.calls import Handler, call
-from tests.stores.redis_server import free_port
 
 SHOP = """
 import asyncio, os, resource

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import math
 import os
 import sys
@@ -15,6 +14,7 @@ from onbudget.core.attempt import Attempt
 from onbudget.core.attempt_record import VERSION, AttemptRecord, CallRecord, Ending, fold_ids
 from onbudget.core.call import Call
 from onbudget.core.errors import ConfigError
+from onbudget.telemetry.logs import logger
 
 if sys.platform != "win32":
     import fcntl
@@ -24,8 +24,6 @@ MAX_WAITING = 20_000
 MAX_ATTEMPTS = 32
 BATCH_TIME = 0.2
 CLOSE_TIME = 2.0
-
-logger = logging.getLogger("onbudget")
 
 
 class AttemptLog:

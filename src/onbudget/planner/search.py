@@ -62,7 +62,7 @@ class Search:
     def __init__(
         self, model: Model, slo: Slo, hedge: bool, headrooms: Sequence[float] = HEADROOMS[:1]
     ) -> None:
-        self._model, self._slo, self._hedge = model, slo, hedge
+        self._slo, self._hedge = slo, hedge
         models = [model, *map(model.under_stress, headrooms)]
         # Paths too rare to move any line that depends on time need not be told apart.
         timed = [rank / 100 for rank in slo.percentiles]

@@ -3,7 +3,6 @@ uvloop takes one connection a turn, which hides an overload in the kernel's queu
 listener resets the connections still in that queue; and uvicorn sets no limit on a handshake."""
 
 import asyncio
-import logging
 import math
 import socket
 import ssl
@@ -11,10 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from onbudget.core.errors import ConfigError
+from onbudget.telemetry.logs import logger
 
 BACKLOG = 4096
-
-logger = logging.getLogger("onbudget")
 
 
 def bind(host: str, port: int) -> socket.socket:

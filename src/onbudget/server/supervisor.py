@@ -16,10 +16,9 @@ from onbudget.core.errors import ConfigError
 from onbudget.server.listener import bind
 from onbudget.server.observation import access_log
 from onbudget.server.worker import Service, Worker
+from onbudget.telemetry.logs import logger
 
 CANNOT_START = 2
-
-logger = logging.getLogger("onbudget")
 
 
 def serve(service: Service, host: str, port: int, workers: int) -> int:

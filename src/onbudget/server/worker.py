@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import socket
@@ -26,14 +25,13 @@ from onbudget.server.listener import Listener
 from onbudget.server.middleware import GUARDED, Middleware
 from onbudget.server.probes import PROBES, READINESS, answer_probe
 from onbudget.telemetry import metrics
+from onbudget.telemetry.logs import logger
 
 LINGER = 0.5
 """How long an idle connection stays open once the listener has closed. A request may be on its
 way down it, and would be lost."""
 LAST_WORDS = 1.0
 """How long cancelled requests get for their clean-up, and then threads to end."""
-
-logger = logging.getLogger("onbudget")
 
 
 @dataclass(frozen=True)
