@@ -146,6 +146,9 @@ class _Exchange(Exchange[aiohttp.ClientResponse], AsyncWork[aiohttp.ClientRespon
     async def discard(self, result: aiohttp.ClientResponse) -> None:
         result.close()
 
+    def url(self) -> str:
+        return str(self._request.url)
+
     def head(self, response: aiohttp.ClientResponse) -> tuple[int, Callable[[str], str | None]]:
         return response.status, response.headers.get
 

@@ -5,7 +5,6 @@ import os
 import ssl
 import sys
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
@@ -21,6 +20,7 @@ from onbudget.core.attempt import Attempt, Failure, Phase
 from onbudget.core.attempt_record import fold_ids
 from onbudget.core.call import Call, Repeat
 from onbudget.core.dependency import Origins
+from onbudget.core.derived_keys import new_key
 from onbudget.core.errors import ConfigError, claim
 from onbudget.core.policy import Policy
 from onbudget.telemetry.metrics import method_label
@@ -132,7 +132,7 @@ class Exchange(Work[T]):
         self._key: str | None = None
         repeat: Repeat = "always" if self._keyed or method in wire.REPEATABLE else "unsent"
         if policy.idempotency_keys and self._at_home and not has_key and method not in wire.SAFE:
-            self._key, self._keyed = str(uuid.uuid4()), True
+            self._key, self._keyed = new_key(method, self.url()), True
             repeat = "keyed" if repeat == "unsent" else repeat
         if body == "once":
             repeat = "never"
@@ -155,6 +155,10 @@ class Exchange(Work[T]):
             headers[wire.KEY_HEADER] = self._key
         if self.call.ends < inf:
             headers[wire.DEADLINE_HEADER] = wire.write_deadline(self.call.ends - attempt.started)
+
+    @abstractmethod
+    def url(self) -> str:
+        """The whole URL, with its query."""
 
     @abstractmethod
     def head(self, response: T) -> tuple[int, Callable[[str], str | None]]:

@@ -67,6 +67,9 @@ class _Exchange(Exchange[httpx2.Response]):
         request.extensions["timeout"].clear()
         request.extensions["timeout"].update(self._request.extensions.get("timeout", {}))
 
+    def url(self) -> str:
+        return str(self._request.url)
+
     def head(self, response: httpx2.Response) -> tuple[int, Callable[[str], str | None]]:
         return response.status_code, response.headers.get
 

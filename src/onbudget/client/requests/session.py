@@ -197,6 +197,9 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
     def discard(self, result: requests.Response) -> None:
         result.close()
 
+    def url(self) -> str:
+        return str(self._request.url)
+
     def head(self, response: requests.Response) -> tuple[int, Callable[[str], str | None]]:
         return response.status_code, response.headers.get
 
