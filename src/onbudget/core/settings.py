@@ -61,6 +61,8 @@ class RequestSettings(Limits):
     idempotency: bool = True
     max_keyed_request: Count = 8 * 2**20
     max_keyed_response: Annotated[int, Meta(ge=0, le=2**28)] = 2**20
+    max_keyed_memory: Count = 256 * 2**20
+    max_store_size: Count = 2**30
     shedding: bool = True
     probes: bool = True
     metrics: bool = False

@@ -51,6 +51,8 @@ class Options(TypedDict, total=False):
     idempotency: bool
     max_keyed_request: int
     max_keyed_response: int
+    max_keyed_memory: int
+    max_store_size: int
     shedding: bool
     probes: bool
     metrics: bool
