@@ -2,13 +2,16 @@
 
 import asyncio
 import secrets
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from onbudget.core.bucket import Bucket
 from onbudget.stores import redis_limits
+from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response
 from onbudget.stores.redis_keys import RedisKeys
 from onbudget.stores.shared_buckets import shared_buckets
@@ -115,9 +118,41 @@ def test_a_response_is_neither_released_nor_replaced(keys):
     store.claim(claim)
     store.finish(claim, CREATED)
     store.release(claim)
-    store.finish(claim, None)
+    store.finish(claim, Response(200, [], b"other"))
+    store.finish(bid(), None)
     store.renew(claim)
     assert store.claim(bid()) == Record("done", b"f", CREATED)
+
+
+def test_a_holder_can_withdraw_its_response(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.finish(claim, CREATED)
+    store.finish(claim, None)
+    assert store.claim(bid(rerun=True)) == Record("unknown", b"f")
+    assert store.unknown() == [claim]
+    store.release(claim)
+    assert store.claim(bid()) is None
+
+
+async def test_the_endings_of_a_claim_keep_their_order(keys, monkeypatch):
+    store, claim, overtaken = keys(), bid(), threading.Event()
+    finish, arrived = store.finish, []
+
+    def slow_for_a_response(claim, response):
+        if response:
+            overtaken.wait(0.1)
+        arrived.append(response)
+        finish(claim, response)
+        overtaken.set()
+
+    monkeypatch.setattr(store, "finish", slow_for_a_response)
+    with closing(Keeper(store)) as keeper:
+        await keeper.claim(claim, 20)
+        keeper.finish(claim, CREATED).cancel()
+        await keeper.finish(claim, None)
+    assert arrived == [CREATED, None]
+    assert keys().unknown() == [claim]
 
 
 def test_a_dead_holder_leaves_an_unknown_outcome_until_it_is_released(keys):

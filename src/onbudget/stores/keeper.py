@@ -25,6 +25,7 @@ class Keeper:
         self._outage = Outage("Writes with an Idempotency-Key get 503")
         self._held: dict[str, Claim] = {}
         self._backlog: deque[tuple[Claim, Callable[[Claim], None]]] = deque()
+        self._last_ending: dict[str, threading.Event] = {}
         self._catching_up = threading.Lock()
         self._tending = threading.Lock()
 
@@ -42,7 +43,10 @@ class Keeper:
             raise
 
     def finish(self, claim: Claim, response: Response | None) -> asyncio.Future[None]:
-        """This and `release` take effect whether or not their future is waited for."""
+        """This and `release` take effect whether or not their future is waited for.
+
+        Those of one claim reach the store in the order in which they were called.
+        """
         return self._submit(claim, partial(self._keys.finish, response=response))
 
     def release(self, claim: Claim) -> asyncio.Future[None]:
@@ -62,11 +66,27 @@ class Keeper:
             self._keys.close()
 
     def _submit(self, claim: Claim, ending: Callable[[Claim], None]) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
+        earlier, ended = self._last_ending.get(claim.token), threading.Event()
+
+        def end_in_turn() -> None:
+            try:
+                if earlier is not None:  # The pool started it before this one, so it will end.
+                    earlier.wait()
+                self._end(claim, ending)
+            finally:
+                ended.set()
+
+        def forget(_: object) -> None:
+            if self._last_ending.get(claim.token) is ended:
+                del self._last_ending[claim.token]
+
         try:
-            return loop.run_in_executor(self._pool, self._end, claim, ending)
+            stored = asyncio.get_running_loop().run_in_executor(self._pool, end_in_turn)
         except RuntimeError:  # The handler has outlived the server. Its outcome stays unknown.
             return asyncio.ensure_future(asyncio.sleep(0))
+        self._last_ending[claim.token] = ended
+        stored.add_done_callback(forget)
+        return asyncio.shield(stored)
 
     def _claim(self, claim: Claim, first: threading.Lock) -> Record | None:
         self._catch_up()

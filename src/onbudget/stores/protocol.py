@@ -62,7 +62,10 @@ class Keys(Protocol):
         """Show that the claim's holder lives. Called every second."""
 
     def finish(self, claim: Claim, response: Response | None) -> None:
-        """Keep the response, or with `None`, that the outcome is unknown."""
+        """Keep the response, or with `None`, that the outcome is unknown.
+
+        `None` also withdraws a response that this claim stored, as when a commit fails after it.
+        """
 
     def release(self, claim: Claim) -> None:
         """Free the key, unless the claim has lost it or has a response."""

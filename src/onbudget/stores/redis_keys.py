@@ -51,7 +51,11 @@ return {{}}
 _RENEW = f"{_PRELUDE} if ours and lapses ~= '0' then hold(now + lease) end"
 # With no holder, Redis has lost the claim in a restart. The outcome is worth keeping even so.
 _FINISH = f"""{_PRELUDE}
-if ours or not holder then
+if holder == token and response and extra == '' then
+  -- The mark stops a copy of the response that timed out and is still on its way.
+  redis.call('HDEL', record, 'response')
+  redis.call('HSET', record, 'withdrawn', token)
+elseif (ours or not holder) and redis.call('HGET', record, 'withdrawn') ~= token then
   hold(0)
   if extra ~= '' then redis.call('HSET', record, 'response', extra) end
 end

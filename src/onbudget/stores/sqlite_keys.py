@@ -85,9 +85,10 @@ class SqliteKeys:
         """The holder's lock speaks for it."""
 
     def finish(self, claim: Claim, response: Response | None) -> None:
+        ours = _OURS if response else "id = ? AND token = ?"
         with self._connected() as db:
             db.execute(
-                f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {_OURS}",
+                f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}",
                 (
                     response and encode(response),
                     time.time() + self._lifetime,
