@@ -322,13 +322,17 @@ def test_bad_arguments_are_refused(options, cause):
 
 
 async def test_a_request_leaves_nothing_for_the_garbage_collector():
+    def budgets():
+        return sum(type(found) is Budget for found in gc.get_objects())
+
     app = Middleware(Response())
     await Caller(app)
     gc.collect()
     gc.disable()
     try:
+        before = budgets()  # The errors that other tests are given keep their requests alive.
         await Caller(app)
-        assert not [found for found in gc.get_objects() if type(found) is Budget]
+        assert budgets() == before
     finally:
         gc.enable()
 
