@@ -4,6 +4,12 @@ import asyncio
 import json
 from dataclasses import dataclass, field
 
+import httpx2
+import pytest
+
+TRANSACTION = {"POST /orders": {"transaction": True}}
+RANDOM_KEY = "0b9c7e52-5d0e-4c1b-9f0a-3e6d2a41c877"
+
 
 @dataclass
 class Answer:
@@ -65,6 +71,17 @@ async def call(app, target="POST /orders", key=None, body=b"", headers=(), gone=
 
     await app(scope, receive, send)
     return answer
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def on_each_store(request, guard, name):
+    store = request.getfixturevalue("shared_redis").url if request.param == "redis" else "embedded"
+    return lambda app, **options: guard(app, store=store, name=name, **options)
+
+
+def client_for(app):
+    transport = httpx2.ASGITransport(app, raise_app_exceptions=False)
+    return httpx2.AsyncClient(transport=transport, base_url="http://app", follow_redirects=True)
 
 
 class Handler:

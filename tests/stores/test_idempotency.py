@@ -3,7 +3,6 @@ import itertools
 import json
 import threading
 
-import httpx2
 import pytest
 from fastapi import FastAPI
 from hypothesis import given
@@ -16,20 +15,8 @@ from starlette.routing import Route
 from onbudget import CircuitOpen, Middleware
 from onbudget.server.fingerprint import read_key
 from tests.conftest import eventually
-from tests.stores.calls import Handler, call
-
-TRANSACTION = {"POST /orders": {"transaction": True}}
-
-
-@pytest.fixture(params=["embedded", "redis"])
-def on_each_store(request, guard, name):
-    store = request.getfixturevalue("shared_redis").url if request.param == "redis" else "embedded"
-    return lambda app, **options: guard(app, store=store, name=name, **options)
-
-
-def client_for(app):
-    transport = httpx2.ASGITransport(app, raise_app_exceptions=False)
-    return httpx2.AsyncClient(transport=transport, base_url="http://app", follow_redirects=True)
+from tests.stores.calls import TRANSACTION, Handler, call, client_for
+from tests.stores.calls import on_each_store as on_each_store
 
 
 async def test_duplicates_at_once_and_later_get_the_first_answer(on_each_store):
@@ -113,7 +100,7 @@ async def test_what_differs_between_attempts_does_not_matter(guard):
     async with client_for(guard(handler := Handler())) as client:
         for n, content in enumerate([b"same", b"same", b"other"]):
             headers = {"idempotency-key": "k", "user-agent": f"v{n}", "traceparent": str(n)}
-            reply = await client.post(f"http://host{n}/", files={"f": content}, headers=headers)
+            reply = await client.post(f"http://10.0.0.{n}/", files={"f": content}, headers=headers)
             assert reply.status_code == [201, 201, 422][n]
     assert handler.runs == 1
 
@@ -179,7 +166,7 @@ async def test_our_own_refusals_do_not_use_up_the_key(guard):
 
 @pytest.mark.parametrize(
     "failure",
-    [{"status": s} for s in (400, 404, 409, 422, 500, 502, 504)] + [{"error": CircuitOpen()}],
+    [{"status": s} for s in (400, 404, 409, 422, 500, 502)] + [{"error": CircuitOpen()}],
 )
 async def test_other_failures_are_final_unless_the_route_is_a_transaction(guard, failure):
     app = guard(handler := Handler(**failure))
@@ -247,11 +234,8 @@ async def test_a_write_cut_off_by_overrun_is_unknown(guard, routes):
     assert (await (await handler.hold(call(app, key="k")))).status == 504
     handler.gate.set()
     repeat = await call(app, key="k")
-    if routes:
-        assert repeat.body == b"run 2"
-    else:
-        assert repeat.problem == (500, "outcome_unknown")
-        assert (repeat.headers["x-should-retry"], handler.runs) == ("false", 1)
+    assert repeat.problem == (500, "outcome_unknown")
+    assert (repeat.headers["x-should-retry"], handler.runs) == ("false", 1)
 
 
 async def test_a_thread_holds_its_key_past_overrun(guard):

@@ -66,6 +66,12 @@ def header(scope: Scope, name: bytes) -> bytes | None:
     return None
 
 
+def forbid_retry(headers: Iterable[Header]) -> list[Header]:
+    """The headers of a response, saying "do not retry" and nothing to the contrary."""
+    hints = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")
+    return [*(field for field in headers if field[0].lower() not in hints), DO_NOT_RETRY]
+
+
 def route_template(scope: Scope) -> str | None:
     """Such as "/orders/{id}", from the framework or else from `[routes]`. Never the raw path."""
     template = getattr(scope.get("route"), "path", None) or scope.get("path_template")
@@ -111,5 +117,7 @@ async def send_problem(
         # Retry-After has whole seconds, which is longer than most budgets.
         head.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
         head.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
+    if DO_NOT_RETRY in head:
+        head = forbid_retry(head)
     await send({"type": "http.response.start", "status": status, "headers": head})
     await send({"type": "http.response.body", "body": body})

@@ -102,12 +102,12 @@ class Budget(deadline.Interruption):
         "answered_at",
         "began",
         "callers_end",
-        "cut_cleanly",
         "deadline",
         "gave_up_at",
         "is_read",
         "left_at_answer",
         "status",
+        "stopped",
     )
 
     def __init__(
@@ -127,8 +127,8 @@ class Budget(deadline.Interruption):
         self.deadline = deadline.RequestScope(timers.clock, now, budget)
         self.gave_up_at: float | None = None
         """When its caller left or was given a 504, if that was before the handler answered."""
-        self.cut_cleanly: bool | None = None
-        """`None` unless we stopped a write. False if a thread may have carried on regardless."""
+        self.stopped = False
+        """We have cancelled the handler, or told it to stop. A thread of its may carry on."""
         self.status: int | None = None
         self.answered_at = self.left_at_answer = 0.0
         self._timing, self._complete = True, False
@@ -181,7 +181,7 @@ class Budget(deadline.Interruption):
     async def _hold_back_disconnect(self) -> None:
         """Django's views and Starlette's streams stop at the news, so a write hears it only when
         it has finished or is being stopped. Once it is streaming, it has `overrun` for that."""
-        while not (self._complete or self.cut_cleanly is not None):
+        while not (self._complete or self.stopped):
             if self._hearing is None or self._hearing.is_set():
                 self._hearing = asyncio.Event()
             if self._timing:
@@ -271,9 +271,7 @@ class Budget(deadline.Interruption):
             # Cancelling the wait would not stop the thread, but only free its slot too early.
             self._alarm = self._alarms.set(self._alarms.clock() + THREAD_POLL, self._stop)
             return
-        if self.cut_cleanly is None and not self.is_read:
-            # The handler may be in a task of its own, and nothing says which tasks are its.
-            self.cut_cleanly = not any(map(waits_for_thread, asyncio.all_tasks(self._alarms.loop)))
+        self.stopped = True
         if self._listeners and not told:
             # An app that listens for a disconnect stops its handler itself. Were Django
             # cancelled instead, it would leave its view running in a task of its own.

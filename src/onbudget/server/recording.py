@@ -1,138 +1,259 @@
 """Run a write whose key we hold, and store what came of it."""
 
 import asyncio
+import contextvars
 import math
+import sys
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from urllib.parse import unquote, urljoin, urlsplit
+from enum import Enum, auto
+from typing import Any
 
+from msgspec.structs import replace
+
+from onbudget.core.alarms import Alarm
+from onbudget.core.derived_keys import DerivedKeys
 from onbudget.core.settings import RequestSettings
-from onbudget.server.asgi import DO_NOT_RETRY, VISIT, App, Message, Receive, Scope, Send, Visit
+from onbudget.server import redirects
+from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit, forbid_retry
 from onbudget.server.budget import Budget
+from onbudget.server.spool import Spool
+from onbudget.server.takeover import leave_receipt
+from onbudget.server.timeouts import stopped_waiting
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Claim, Response
 
 RECORDING = "onbudget.recording"
-_NOTHING_DONE = frozenset({401, 403, 405, 407, 429, 503})
-_UNRECORDABLE = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
-_STORE_WAIT = 0.25
-"""A response waits this long to be stored first. After that the storing goes on behind it."""
 FAILED = Response(500, [], None)
 """The handler raised. Whatever answer that led to was made outside this layer."""
+HOLD = 2.0
+"""An app may commit after its response, so that is stored when the app returns, or this late."""
+_RECEIPT_AFTER = 0.01
+"""Most apps return sooner than this after their response, and are spared the receipt's write."""
+_STORE_WAIT = 0.25
+"""The longest wait for the store to take an outcome. After that the storing goes on behind."""
+_NOTHING_DONE = frozenset({401, 403, 405, 407, 429, 503})
+_UNRECORDABLE = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
 
 
-def redirect_target(response: Response, path: str) -> tuple[str, str] | None:
-    """The path and query to which a response from `path` sends the same request on."""
-    location = dict(response.headers).get(b"location")
-    if response.status in (307, 308) and location is not None:
-        with suppress(ValueError):
-            url = urlsplit(urljoin(path, location.decode("latin-1")))
-            return unquote(url.path), url.query
-    return None
+class _Body(Enum):
+    OPEN = auto()
+    WHOLE = auto()
+    LOST = auto()
+    """Too large to keep, or shorter than its Content-Length."""
+    CUT = auto()
+    """The app was told that its caller has gone. Any end that it sends now may be a false one."""
 
 
 class Recording:
     def __init__(
-        self, keeper: Keeper, claim: Claim, settings: RequestSettings, scope: Scope
+        self, keeper: Keeper, claim: Claim, settings: RequestSettings, scope: Scope, spool: Spool
     ) -> None:
-        self._keeper, self._claim = keeper, claim
+        self._keeper, self._claim, self._spool = keeper, claim, spool
         self._settings, self._scope = settings, scope
         self._visit: Visit = scope[VISIT]
         self._budget: Budget = scope[VISIT].budget
+        self._transaction = self._visit.route.settings.transaction
         self._head: Response | None = None
+        self._body = _Body.OPEN
         self._length: int | None = None
-        self._body = bytearray()
+        self._size = 0
+        self._streamed = self._ended = False
         self._gone_since = math.inf
-        self._over = False
+        self._decided = False
+        """The key is free or its outcome is unknown, whatever the app does from here on."""
+        self._alarms: list[Alarm] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._stored = False
 
-    async def run(self, app: App, receive: Receive, send: Send) -> None:
-        self._send = send
+    async def run(self, app: App, receive: Receive, send: Send, derived: DerivedKeys) -> None:
+        self._receive, self._send, self._derived = receive, send, derived
         scope = self._scope
         scope[RECORDING] = self
         if offered := scope.get("extensions"):
             scope["extensions"] = {k: v for k, v in offered.items() if k not in _UNRECORDABLE}
-        outcome = None  # Cancelled in mid-write, unless we learn otherwise.
         try:
-            await app(scope, receive, self.send)
-            outcome = FAILED
-        except Exception:
-            outcome = FAILED
+            with derived:
+                await app(scope, self.receive, self.send)
+        except BaseException as error:
+            await self._end(error)
             raise
-        finally:
-            scope.pop(RECORDING, None)
-            if not self._over:
-                stopped = self._budget.cut_cleanly is not None
-                await self._end(self._head or (None if stopped else outcome))
+        else:
+            await self._end(None)
 
     async def hand_over(self) -> None:
         """A middleware further in has its own store and its own idea of callers. It decides."""
-        self._over = True
+        self._decided = True
         await self._keeper.release(self._claim)
 
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect" and not self._ended:
+            self._cut()
+        return message
+
     async def send(self, message: Message) -> None:
-        if not self._over:
-            if message["type"] == "http.response.start":
-                message = await self._start(message)
-            elif message["type"] == "http.response.body":
-                await self._add(message.get("body", b""), message.get("more_body", False))
+        last = message["type"] == "http.response.body" and not message.get("more_body")
+        if message["type"] == "http.response.start" and not self._decided:
+            message = await self._start(message)
+        elif message["type"] == "http.response.body" and not self._decided:
+            await self._add(message.get("body", b""), last)
+        if last:  # From here on, a server may carry this context over to another request.
+            self._derived.open = False
         try:
             await self._send(message)
         except OSError:  # How some servers say that the caller has gone.
-            now = asyncio.get_running_loop().time()
+            now = self._visit.alarms.clock()
             self._gone_since = min(self._gone_since, now)
-            if self._over or now - self._gone_since > self._settings.overrun:
+            late = now - self._gone_since > self._settings.overrun
+            if self._decided or (late and not last):
+                self._cut()
                 raise
+        except Exception:
+            self._cut()
+            raise
 
     async def _start(self, message: Message) -> Message:
         # Copied, since outer middleware changes a message in place.
         headers = [(bytes(name).lower(), bytes(v)) for name, v in message.get("headers", ())]
-        self._head = head = Response(message["status"], headers, None)
-        if self._frees(head):
-            await self._end(head)
-            return {**message, "headers": headers}
-        if head.status >= 400:
-            headers[:] = [
-                *(field for field in headers if field[0] != DO_NOT_RETRY[0]),
-                DO_NOT_RETRY,
-            ]
-        length = b"0" if head.status == 204 else dict(headers).get(b"content-length", b"")
-        self._length = int(length) if length.isdigit() else None
-        await self._add(b"", more=True)
-        return {**message, "headers": list(headers)}
+        head = Response(message["status"], headers, None)
+        # A framework makes its error response while it handles the error.
+        in_doubt = self._budget.stopped or self._may_still_commit(head.status, sys.exception())
+        frees = not in_doubt and self._frees(head)
+        if head.status >= 400 and not frees:
+            head = replace(head, headers=forbid_retry(headers))
+        if in_doubt or frees:
+            # Before the caller hears of it, since its next try may have new credentials.
+            await self._decide(frees=frees)
+        else:
+            self._head = head
+            length = dict(headers).get(b"content-length", b"")
+            if head.status in (204, 304):
+                self._length = 0
+            elif length.isdigit():
+                self._length = int(length)
+            await self._add(b"", last=False)
+        return {**message, "headers": list(head.headers)}
 
-    async def _add(self, chunk: bytes, more: bool) -> None:
-        """The record is made before the caller has the whole answer, and so can act on it."""
+    async def _add(self, chunk: bytes, last: bool) -> None:
         if self._head is None:
             return
-        if len(self._body) + len(chunk) > self._settings.max_keyed_response:
-            await self._end(self._head)
+        self._size += len(chunk)
+        self._streamed |= bool(chunk) and not last
+        self._ended = last or self._size == self._length
+        kept = self._body is _Body.OPEN and await self._keep(chunk)
+        if self._body is _Body.OPEN and (self._ended or not kept):
+            whole = kept and self._length in (None, self._size)
+            self._body = _Body.WHOLE if whole else _Body.LOST
+        if self._body in (_Body.LOST, _Body.CUT):
+            self._spool.close()
+        if self._body is not _Body.OPEN and not (self._alarms or self._stored):
+            await self._hold()
+
+    async def _keep(self, chunk: bytes) -> bool:
+        if self._size <= self._settings.max_keyed_response:
+            with suppress(OSError):
+                await self._spool.append(chunk)
+                return True
+        return False
+
+    def _cut(self) -> None:
+        if self._body is not _Body.WHOLE:
+            self._body = _Body.CUT
+
+    async def _hold(self) -> None:
+        """No more of the response will be kept. Give the app some time to return."""
+        if self._head is not None and self._head.status in redirects.STATUSES:
+            await self._store()  # The next hop comes at once, and must find this one's answer.
             return
-        self._body += chunk
-        if not more or len(self._body) == self._length:
-            await self._end(Response(self._head.status, self._head.headers, bytes(self._body)))
+        self._later(HOLD, self._store)
+        if self._transaction:
+            self._later(_RECEIPT_AFTER, lambda: leave_receipt(self._keeper, self._claim))
 
-    def _frees(self, response: Response | None) -> bool:
-        """Whether the write is known not to have happened."""
-        transaction = self._visit.route.settings.transaction
-        if response is None:  # A cancellation rolls back, unless a thread went on to commit.
-            return transaction and bool(self._budget.cut_cleanly)
-        if transaction and response.status >= 400:
-            return True
-        if self._visit.failed_with is not None:
+    def _later(self, seconds: float, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        timers = self._visit.alarms
+
+        def start() -> None:
+            self._tasks.append(timers.loop.create_task(work(), context=contextvars.Context()))
+
+        self._alarms.append(timers.set(timers.clock() + seconds, start))
+
+    async def _end(self, error: BaseException | None) -> None:
+        """The app has returned, or raised `error`."""
+        self._scope.pop(RECORDING, None)
+        for alarm in self._alarms:
+            self._visit.alarms.cancel(alarm)
+        try:
+            if not self._decided:
+                await self._conclude(error)
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=_STORE_WAIT)
+        finally:
+            self._spool.close()
+
+    async def _conclude(self, error: BaseException | None) -> None:
+        failed = isinstance(error, Exception) and not self._budget.stopped
+        if self._head is None:
+            # An app that returns without an answer has swallowed a cancellation.
+            if not failed or self._may_still_commit(500, error):
+                await self._decide(frees=False)
+            elif self._transaction:
+                await self._decide(frees=True)
+            else:
+                await self._wait(self._keeper.finish(self._claim, FAILED))
+        elif error is None or self._body is _Body.CUT:
+            await self._store()
+        elif failed and self._head.status >= 400:
+            # Frameworks raise an error again once they have sent its response.
+            if self._streamed and self._length is None:
+                self._body = _Body.LOST
+            await self._store()
+        else:  # The commit may have been what failed.
+            await self._decide(frees=False)
+
+    def _may_still_commit(self, status: int, error: BaseException | None) -> bool:
+        """Whether a transaction's failure is a wait that was given up, and so no rollback."""
+        if not self._transaction or status < 400 or self._says_nothing_done(status):
             return False
-        # A redirect to the same URL is a router's, for a slash or for https. Any other may be
-        # the handler's, after its work.
-        path, query = self._scope["path"], self._scope.get("query_string", b"").decode("latin-1")
-        target = redirect_target(response, path)
-        to_itself = target and (target[0].rstrip("/"), target[1]) == (path.rstrip("/"), query)
-        return bool(to_itself) or response.status in _NOTHING_DONE
+        return (
+            (status == 504 and self._visit.failed_with is None)
+            or self._budget.cancelled_by_others()
+            or stopped_waiting(error, *self._budget.deadline.errors)
+        )
 
-    async def _end(self, response: Response | None) -> None:
-        self._over = True
-        self._body.clear()
-        if self._frees(response):
-            stored = self._keeper.release(self._claim)
-        else:
+    def _says_nothing_done(self, status: int) -> bool:
+        return status in _NOTHING_DONE and self._visit.failed_with is None
+
+    def _frees(self, head: Response) -> bool:
+        """Whether the write is known not to have happened."""
+        return (
+            (self._transaction and head.status >= 400)
+            or self._says_nothing_done(head.status)
+            or redirects.is_to_itself(head, self._scope)
+        )
+
+    async def _decide(self, *, frees: bool) -> None:
+        """Free the key, or else record that the outcome is unknown, in place of any response."""
+        self._decided = True
+        keeper, claim = self._keeper, self._claim
+        await self._wait(keeper.release(claim) if frees else keeper.finish(claim, None))
+
+    async def _store(self) -> None:
+        if self._stored or self._head is None:
+            return
+        self._stored, body = True, None
+        try:
+            if self._body is _Body.WHOLE:
+                with suppress(OSError):
+                    kept = await self._spool.with_whole(bytes)
+                    body = kept if len(kept) == self._size else None
+        finally:  # Even after a cancellation, the claim has to end.
+            response = None if self._decided else replace(self._head, body=body)
             stored = self._keeper.finish(self._claim, response)
+        await self._wait(stored)
+        self._spool.close()
+
+    async def _wait(self, stored: asyncio.Future[None]) -> None:
         left = self._budget.deadline.left()  # A slow store must not make a 504 of an answer.
         await asyncio.wait(
             [stored], timeout=min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
