@@ -100,7 +100,7 @@ async def test_the_tenant_counts_in_a_header_that_also_changes(guard, router):
     "headers",
     [
         filled({"x-forwarded-client-cert": 'By=spiffe://orders;Hash=WHO;Subject=""'}),
-        filled({"shop-signature": "t=1,v1=WHO", "cookie": "lang=en"}),
+        filled({"shop-signature": "t=1,v1=WHO", "cookie": "lang=en", "l5d-client-id": "ingress"}),
         filled({"x-signature": "WHO", "x-api-key": "shared"}),  # It has no time, so it repeats.
         filled({"signature-input": "a=();created=1", "signature": "a=:WHO:"}),
         filled({"authorization": 'Signature signature="WHO"'}),

@@ -141,7 +141,8 @@ def without_signatures(headers: list[Header]) -> list[Header]:
 def _names_a_key(name: bytes, value: bytes) -> bool:
     if _SIGNATURE.search(name) and values_of(split(value, b",;"), {b"keyid"}):
         return True
-    return bool(value and _KEY_ID.search(name))
+    # Linkerd's header names the last hop, which is often one gateway for all callers.
+    return bool(value and _KEY_ID.search(name)) and name != b"l5d-client-id"
 
 
 def _is_bare_signature(name: bytes, value: bytes) -> bool:
