@@ -101,13 +101,13 @@ class Peer(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, steps, tls=None, port=0):
-        super().__init__(("127.0.0.1", port), _Handler)
+    def __init__(self, steps, tls=None, port=0, host="127.0.0.1"):
+        super().__init__((host, port), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.steps, self.seen, self.lock = steps or [reply()], [], threading.Lock()
         self.port = self.server_address[1]
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def shutdown_request(self, request):

@@ -22,7 +22,8 @@ def _answer(status, body):
 class AsyncHttpx:
     timeout_error, broken_error = httpx2.TimeoutException, httpx2.TransportError
 
-    def __init__(self, **options):
+    def __init__(self, trust=None, **options):
+        options["verify"] = trust.client if trust else True
         self.client = onbudget.AsyncClient(follow_redirects=True, **options)
 
     async def __call__(self, method, url, body=None, **options):
@@ -38,7 +39,8 @@ class AsyncHttpx:
 
 
 class SyncHttpx(AsyncHttpx):
-    def __init__(self, **options):
+    def __init__(self, trust=None, **options):
+        options["verify"] = trust.client if trust else True
         self.client = onbudget.Client(follow_redirects=True, **options)
 
     async def __call__(self, method, url, body=None, **options):
@@ -58,10 +60,12 @@ class SyncHttpx(AsyncHttpx):
 class Aiohttp:
     timeout_error, broken_error = aiohttp.ServerTimeoutError, aiohttp.ClientError
 
-    def __init__(self, **options):
+    def __init__(self, trust=None, **options):
         self.client = ClientSession(**options)
+        self._ssl = trust.client if trust else True
 
     async def __call__(self, method, url, body=None, **options):
+        options["ssl"] = self._ssl
         async with self.client.request(method, url, data=body, **options) as response:
             return _answer(response.status, await response.content.read())
 
@@ -76,10 +80,12 @@ class Aiohttp:
 class Requests:
     timeout_error, broken_error = requests.Timeout, requests.RequestException
 
-    def __init__(self, **options):
+    def __init__(self, trust=None, **options):
         self.client = Session(**options)
+        self._verify = trust.file if trust else True
 
     async def __call__(self, method, url, body=None, **options):
+        options["verify"] = self._verify
         response = await asyncio.to_thread(self.client.request, method, url, data=body, **options)
         return _answer(response.status_code, response.content)
 
@@ -95,8 +101,9 @@ async def connect(request):
     """`connect(**policy)` makes a client. Backoff is short, since the clock is real."""
     made = []
 
-    def make(pool=None, **policy):
-        made.append(request.param(policy=onbudget.Policy(**{"backoff": 0.001} | policy), pool=pool))
+    def make(pool=None, trust=None, **policy):
+        policy = onbudget.Policy(**{"backoff": 0.001} | policy)
+        made.append(request.param(policy=policy, pool=pool, trust=trust))
         return made[-1]
 
     make.kind = request.param
@@ -107,7 +114,7 @@ async def connect(request):
 
 
 @pytest.fixture(scope="session")
-def tls():
+def tls(tmp_path_factory):
     authority = trustme.CA()
     server, client = (
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
@@ -116,4 +123,5 @@ def tls():
     certificate = authority.issue_cert("127.0.0.1", "localhost")
     certificate.configure_cert(server)
     authority.configure_trust(client)
-    return SimpleNamespace(server=server, client=client, authority=authority, cert=certificate)
+    authority.cert_pem.write_to_path(file := str(tmp_path_factory.mktemp("tls") / "ca.pem"))
+    return SimpleNamespace(server=server, client=client, file=file, cert=certificate)

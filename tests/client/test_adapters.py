@@ -2,11 +2,14 @@
 
 import asyncio
 import pickle
+from datetime import timedelta
 
+import aiohttp
 import pytest
 import requests
+import urllib3
 
-from onbudget import DeadlineExceeded, Policy, Pool
+from onbudget import DeadlineExceeded, Policy, Pool, deadline
 from onbudget.client.aiohttp import ClientSession
 from onbudget.client.requests import Session
 from tests.conftest import eventually
@@ -75,3 +78,63 @@ def test_a_session_can_be_pickled(peer):
     session.get(server.url)
     pickle.loads(pickle.dumps(session)).get(server.url)
     assert len(server.seen) == 4
+
+
+def test_a_mounted_adapters_retries_give_way_to_ours_only_in_our_session(peer):
+    retries = requests.adapters.Retry(total=4, status_forcelist=[503], allowed_methods=None)
+    ours, plain = Session(policy=Policy(backoff=0)), requests.Session()
+    adapter = requests.adapters.HTTPAdapter(max_retries=retries)
+    for session in (ours, plain):
+        session.mount("http://", adapter)
+    server = peer(reply(503))
+    assert (ours.get(server.url).status_code, len(server.seen)) == (503, 3)
+    assert (ours.post(server.url).status_code, len(server.seen)) == (503, 4)
+    assert ours.get(peer(reply(503, retry_after="600")).url).status_code == 503
+    with pytest.raises(requests.exceptions.RetryError):
+        plain.get(server.url)
+    assert len(server.seen) == 9
+
+
+def test_a_timeout_that_an_adapter_fills_in_comes_before_the_defaults(peer):
+    class Defaulting(requests.adapters.HTTPAdapter):
+        def send(self, request, timeout=None, **options):
+            return super().send(request, timeout=30 if timeout is None else timeout, **options)
+
+    server, session = peer(), Session()
+    session.mount("http://", Defaulting())
+    session.get(server.url)
+    session.get(server.url, policy=Policy(total=9))
+    with deadline(15):
+        session.get(server.url)
+    left = [int(seen.headers["Request-Timeout-Ms"]) / 1000 for seen in server.seen]
+    assert left == pytest.approx([30, 9, 15], abs=2)
+
+
+@pytest.mark.parametrize("timeout", ["30", timedelta(seconds=30), (1, 2, 3), 0, -1, True])
+def test_a_timeout_that_requests_refuses_is_refused(peer, timeout):
+    with pytest.raises(ValueError, match=r"(?i)timeout"):
+        Session().get(peer().url, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "left"),
+    [((1, None), None), ((1, 20), 20), (urllib3.Timeout(total=20), 20), (0.5, 5)],
+)
+def test_each_form_of_requests_timeout(peer, timeout, left):
+    Session().get((server := peer()).url, timeout=timeout)
+    assert seconds_left(server) == (left and pytest.approx(left, abs=2))
+
+
+@pytest.mark.parametrize(
+    ("timeout", "left"),
+    [({"total": None}, None), ({"total": 0}, None), ({"total": 20}, 20), ({"sock_read": 20}, 20)],
+)
+async def test_each_form_of_aiohttps_timeout(peer, timeout, left):
+    async with ClientSession(timeout=aiohttp.ClientTimeout(**timeout)) as session:
+        await session.get((server := peer()).url)
+    assert seconds_left(server) == (left and pytest.approx(left, abs=2))
+
+
+def seconds_left(server):
+    header = server.seen[0].headers["Request-Timeout-Ms"]
+    return header and int(header) / 1000

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from onbudget import CircuitOpen, DeadlineExceeded, Policy, Pool, PoolFull, deadline, retry
+from onbudget.core import call
 from onbudget.core.errors import status_for
 from tests.conftest import eventually
 from tests.peer import drip, free_port, half_a_body, hang, reply, reset
@@ -323,3 +324,89 @@ async def test_a_discarded_stream_is_hung_up_on(connect, peer):
     server = peer(drip(b"HTTP/1.1 503 Busy\r\nContent-Length: 600\r\n\r\n"), reply())
     assert await connect().stream(server.url) == b"ok"
     await asyncio.to_thread(eventually, lambda: server.seen[0].hung_up)
+
+
+async def test_the_users_key_follows_a_redirect_to_https_but_not_back(connect, peer, tls):
+    secure = peer(tls=tls.server)
+    plain = peer(reply(308, location=secure.url))
+    client = connect(trust=tls)
+    await client("POST", plain.url, b"order", headers={KEY: "mine"})
+    assert secure.seen[0].headers[KEY] == "mine"
+    plain, secure = (plain := peer()), peer(reply(308, location=plain.url), tls=tls.server)
+    await client("POST", secure.url, b"order", headers={KEY: "mine"})
+    assert plain.seen[0].headers[KEY] is None
+
+
+@pytest.mark.parametrize(
+    ("method", "first", "attempts"),
+    [
+        ("GET", reply(408), 2),
+        ("POST", reply(408), 1),
+        ("GET", reply(400, x_should_retry="true"), 2),
+        ("POST", reply(500, x_should_retry="true"), 2),
+        ("POST", reply(409, stripe_should_retry="true"), 2),
+        ("GET", reply(500, stripe_should_retry="false"), 1),
+        ("POST", reply(429, retry_after="0"), 2),
+        ("POST", reply(429, retry_after_ms="1"), 2),
+        ("POST", reply(429), 1),
+        ("POST", reply(429, retry_after="soon"), 1),
+        ("POST", reply(429, retry_after="0", x_should_retry="false"), 1),
+        ("POST", reply(503, retry_after="0"), 1),
+        ("POST", reply(200, x_should_retry="true"), 1),
+    ],
+)
+async def test_what_the_dependency_says_about_retrying(connect, peer, method, first, attempts):
+    server = peer(first, reply())
+    await connect()(method, server.url)
+    assert len(server.seen) == attempts
+
+
+async def test_an_invitation_is_for_one_retry_of_a_write(connect, peer):
+    server = peer(reply(429, retry_after="0"), reply(503), reply())
+    assert (await connect()("POST", server.url, b"order")).status == 503
+
+
+async def test_a_write_that_we_cut_is_asked_for_until_it_is_done(connect, peer):
+    server = peer(hang, reply(409), reply(409), reply(409), reply(201))
+    client = connect(timeouts=[0.5, 20], idempotency_keys=True)
+    assert (await client("POST", server.url, b"order")).status == 201
+    assert len({seen.headers[KEY] for seen in server.seen}) == 1
+
+
+async def test_a_409_is_retried_only_after_an_attempt_that_may_be_running(connect, peer):
+    client = connect(idempotency_keys=True)
+    assert (await client("POST", peer(reset, reply(409), reply(201)).url)).status == 201
+    assert (await client("POST", peer(reply(409), reply(201)).url)).status == 409
+
+
+async def test_a_default_limit_on_opening_cuts_only_if_a_retry_can_follow(
+    connect, monkeypatch, tls, peer
+):
+    class SlowHandshake:
+        def wrap_socket(self, listener, server_side):
+            class Listener:
+                def accept(self):
+                    connection, address = listener.accept()
+                    time.sleep(0.5)
+                    return tls.server.wrap_socket(connection, server_side=True), address
+
+                def __getattr__(self, name):
+                    return getattr(listener, name)
+
+            return Listener()
+
+    monkeypatch.setattr(call, "DEFAULT_OPENING_TIMEOUT", 0.1)
+    server = peer(tls=SlowHandshake())
+    assert (await connect(trust=tls, attempts=1)("GET", server.url)).status == 200
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(DeadlineExceeded) as caught:
+        await connect(total=1.5)("GET", f"https://127.0.0.1:{mute.getsockname()[1]}")
+    assert [attempt.cut for attempt in caught.value.attempts] == [False, False, True]
+
+
+async def test_no_timeout_lifts_the_defaults(connect, peer):
+    server, client = peer(), connect()
+    for timeout in (None, 30):
+        await client("GET", server.url, timeout=timeout)
+    lifted, longer = (seen.headers[LEFT] for seen in server.seen)
+    assert lifted is None
+    assert int(longer) > 20_000

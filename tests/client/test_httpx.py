@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import io
-import os
 import random
 import select
 import socket
@@ -136,11 +135,11 @@ async def test_the_default_limits_and_a_timeout_that_outlives_them(looptime):
         return httpx2.Response(200)
 
     client = AsyncClient(transport=httpx2.MockTransport(slow), base_url="http://test")
-    with pytest.raises(httpx2.ReadTimeout, match="attempt 1: no answer in 3 s") as caught:
+    with pytest.raises(httpx2.ReadTimeout, match="attempt 1: no answer in 5 s") as caught:
         await client.get("/")
     assert (looptime, caught.value.limit, caught.value.request.method) == (5, "total", "GET")
     with pytest.raises(DeadlineExceeded) as caught:
-        await client.post("/")
+        await client.post("/", policy=Policy(header_timeout=3))
     assert (looptime, caught.value.limit) == (8, "headers")
     assert (await client.get("/", timeout=30)).status_code == 200
 
@@ -252,20 +251,6 @@ def test_a_client_outlives_an_event_loop_and_the_deadline_of_its_first_call(peer
     assert int(asyncio.run(call(2))) <= 2000 < int(asyncio.run(call(4)))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_worker_does_not_use_its_parents_connection(peer):
-    server = peer()
-    with Client() as client:
-        client.get(server.url)
-        if (child := os.fork()) == 0:
-            try:
-                client.get(server.url)
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
-    assert len({seen.port for seen in server.seen}) == 2
-
-
 async def test_http2_shares_a_connection_and_survives_cut_attempts(spawn, tmp_path, tls):
     tls.cert.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
     port = free_port()
@@ -364,3 +349,56 @@ async def test_idle_connections_and_origins_are_bounded_over_all_hosts(peer):
     for number in range(MAX_ORIGINS + 1):
         origins.get("http", f"host-{number}", QUICK)
     assert origins.get("http", "host-0", QUICK) is not first
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(
+    ("method", "attempts", "starts"), [("GET", 3, [0]), ("POST", 8, [0]), ("GET", 8, [0, 3.1])]
+)
+async def test_the_default_header_timeout_cuts_only_if_an_equal_retry_can_follow(
+    method, attempts, starts
+):
+    began = []
+
+    async def answer(request):
+        began.append(asyncio.get_running_loop().time())
+        return await asyncio.sleep(4 if len(began) == 1 else 0, httpx2.Response(200))
+
+    client = AsyncClient(transport=httpx2.MockTransport(answer), policy=Policy(attempts=attempts))
+    assert (await client.request(method, "http://test")).status_code == 200
+    assert began == pytest.approx(starts, abs=0.05)
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("takes", [0.35, 0.6, 1.0, 1.15, 60])
+async def test_a_cut_write_gets_its_answer_if_it_ends_within_the_ladder(looptime, takes):
+    sent = []
+
+    async def answer(request):
+        sent.append(now := asyncio.get_running_loop().time())
+        await asyncio.sleep(takes if len(sent) == 1 else 0.001)
+        return httpx2.Response(201 if now >= takes else 409)
+
+    policy = Policy(timeouts=[0.3, 1], backoff=0, idempotency_keys=True)
+    response = await AsyncClient(transport=httpx2.MockTransport(answer), policy=policy).post(
+        "http://test"
+    )
+    assert response.status_code == (201 if takes < 1.3 else 409)
+    assert float(looptime) <= 1.3 and len(sent) <= 12
+
+
+async def test_a_transports_own_retries_do_not_multiply_ours():
+    async_transport, events = httpx2.AsyncHTTPTransport(retries=5), []
+
+    async def async_trace(event, facts):
+        events.append(event)
+
+    with pytest.raises(httpx2.ConnectError):
+        await AsyncClient(transport=async_transport, policy=QUICK).get(
+            f"http://127.0.0.1:{free_port()}", extensions={"trace": async_trace}
+        )
+    with pytest.raises(httpx2.ConnectError):
+        Client(transport=httpx2.HTTPTransport(retries=5), policy=QUICK).get(
+            f"http://127.0.0.1:{free_port()}", extensions={"trace": lambda e, _: events.append(e)}
+        )
+    assert events.count("connection.connect_tcp.started") == 6

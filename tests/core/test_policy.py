@@ -16,7 +16,7 @@ from onbudget.core import call
 def test_the_defaults():
     policy = Policy()
     assert (policy.max_attempts, policy.call_limit, policy.header_limit) == (3, 5, 3)
-    assert (policy.connect_timeout, policy.tls_timeout, policy.backoff) == (2, 2, 0.1)
+    assert policy.backoff == 0.1
     assert dataclasses.astuple(Pool()) == (200, 50, 50, 500, None, 300, 30)
 
 

@@ -20,7 +20,7 @@ NOW = 1_800_000_000
         ({"retry-after": formatdate(NOW - 7, usegmt=True)}, 0),
         ({"retry-after": "86400"}, 86400),
         ({"retry-after": "1", "retry-after-ms": "40"}, 0.04),
-        *(({"retry-after": nonsense}, 0) for nonsense in ("soon", "-3", "nan", "inf", "")),
+        *(({"retry-after": nonsense}, None) for nonsense in ("soon", "-3", "nan", "inf", "")),
     ],
 )
 def test_retry_after(headers, wait):
@@ -29,7 +29,7 @@ def test_retry_after(headers, wait):
 
 @given(st.text())
 def test_no_retry_after_is_an_error(text):
-    assert wire.retry_after({"retry-after": text}.get, NOW) >= 0
+    assert (wire.retry_after({"retry-after": text}.get, NOW) or 0) >= 0
 
 
 @pytest.mark.parametrize(
@@ -61,11 +61,16 @@ def test_the_outbound_deadline_is_rounded_down():
 
 
 def test_which_statuses_are_retried():
-    def retried(status, headers=(), keyed=False):
-        return bool(wire.judge_response(status, dict(headers).get, keyed=keyed, wall_time=NOW))
+    def retried(status, headers=(), keyed=False, sent_before=False):
+        facts = {"keyed": keyed, "sent_before": sent_before, "wall_time": NOW}
+        return bool(wire.judge_response(status, dict(headers).get, **facts))
 
-    statuses = [200, 404, 408, 409, 429, 500, 501, 502, 503, 504, 505]
-    assert [status for status in statuses if retried(status)] == [429, 500, 502, 503, 504]
+    statuses = [404, 408, 409, 429, 500, 501, 502, 503, 504, 505]
+    assert [status for status in statuses if retried(status)] == [408, 429, 500, 502, 503, 504]
     assert retried(409, {"retry-after": "1"}, keyed=True)
     assert not retried(409, {"retry-after": "1"})
     assert not retried(409, keyed=True)
+    assert retried(409, keyed=True, sent_before=True)
+    assert not retried(409, sent_before=True)
+    for stored in ({"x-should-retry": "false"}, {"idempotent-replayed": "true"}):
+        assert not retried(409, stored, keyed=True, sent_before=True)

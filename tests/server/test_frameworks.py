@@ -23,6 +23,8 @@ async def holds(server, url, kinds):
         left, body = (await ask("POST", "echo", content=b"order")).text.split()
         assert (0 <= float(left) <= 0.6, body) == (True, "order")
         assert (await ask("GET", "broken")).status_code == 502
+        assert (await ask("GET", "wrapped")).status_code == 502
+        assert (await ask("GET", "busy")).status_code == 503
         assert (await ask("GET", "bug")).status_code == 500
         if kind == "async":
             assert (await ask("GET", "late")).status_code == 504

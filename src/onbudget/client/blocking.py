@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-from onbudget.client.exchange import flight
+from onbudget.client.exchange import connected_to, flight
+from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT
 
 T = TypeVar("T")
 
@@ -65,13 +66,17 @@ def addresses(host: str, port: int, timeout: float | None) -> list[str]:
 def connect(
     host: str, port: int, timeout: float | None, dial: Callable[[str, float | None], T]
 ) -> T:
-    """Dial each of a name's addresses until one answers."""
-    *others, last = addresses(host, port, timeout)
+    """Dial each of a name's addresses until one answers. Those that have failed come last."""
+    found, in_flight = addresses(host, port, timeout), flight.get()
+    *others, last = in_flight[0].dependency.replicas.best_first(found) if in_flight else found
     for address in others:
         allowed = allowance(timeout)
+        connected_to(address)
         try:
             # Half the time, so that one dead address cannot use up that of the rest.
-            return dial(address, None if allowed is None else allowed / 2)
+            return dial(address, DEFAULT_OPENING_TIMEOUT if allowed is None else allowed / 2)
         except Exception:
-            continue
+            if in_flight:
+                in_flight[0].dependency.replicas.unreachable(address, in_flight[0].clock())
+    connected_to(last)
     return dial(last, allowance(timeout))

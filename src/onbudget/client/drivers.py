@@ -77,6 +77,7 @@ async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
             if setback.result is not None:
                 await work.discard(result)
             await asyncio.sleep(setback.pause)
+            await work.renew()
             now = call.clock()
         return give_up(call, work, None)
     except asyncio.CancelledError as cancellation:
@@ -94,6 +95,7 @@ def _leave_word(call: Call, work: Work[T], cancellation: asyncio.CancelledError)
             if attempt.failure is None:
                 call.cut(attempt, max(now, call.ends))
         call.ended_by = call.ended_by or "budget"
+        call.tell_breaker(now)
         vars(cancellation)["onbudget_error"] = work.own_error(call)
 
 
@@ -120,6 +122,7 @@ def run_sync(call: Call, work: SyncWork[T]) -> T:
             if setback.result is not None:
                 work.discard(result)
             time.sleep(setback.pause)
+            work.renew()
             now = call.clock()
         return give_up(call, work, None)
     finally:

@@ -6,7 +6,7 @@ import ssl
 import sys
 import time
 from abc import abstractmethod
-from collections.abc import Callable, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextvars import ContextVar
 from dataclasses import replace
 from math import inf
@@ -22,7 +22,7 @@ from onbudget.core.call import Call, Repeat
 from onbudget.core.dependency import Origins
 from onbudget.core.derived_keys import new_key
 from onbudget.core.errors import ConfigError, claim
-from onbudget.core.policy import Policy
+from onbudget.core.policy import Policy, outlasting
 from onbudget.telemetry.metrics import method_label
 from onbudget.telemetry.providers import tracer_provider
 
@@ -40,6 +40,43 @@ def enter(phase: Phase) -> None:
     """Say how far the attempt in flight has got."""
     if in_flight := flight.get():
         in_flight[1].enter(phase)
+
+
+def connected_to(address: str | None) -> None:
+    """Say which IP address the attempt in flight is talking to."""
+    if in_flight := flight.get():
+        in_flight[1].address = address
+
+
+def reusable_since() -> float:
+    """The attempt in flight takes only a connection that has answered since this instant."""
+    in_flight = flight.get()
+    return -inf if in_flight is None else in_flight[0].reusable_since(in_flight[1])
+
+
+def replaces_connection(status: int) -> bool:
+    """Whether to close the connection on which the attempt in flight has just got `status`."""
+    if status < 500 or (in_flight := flight.get()) is None:
+        return False
+    return in_flight[0].dependency.replicas.replaces_connection(status, in_flight[0].clock())
+
+
+def opening_timeout(step: Literal["connect", "tls"]) -> float | None:
+    """The policy's limit on a step of opening a connection, for the attempt in flight."""
+    if (in_flight := flight.get()) is None:
+        return None
+    call, attempt = in_flight
+    written = call.policy.connect_timeout if step == "connect" else call.policy.tls_timeout
+    return call.opening_timeout(attempt, written)
+
+
+def copy_new_headers(
+    unsigned: Mapping[str, Any], signed: Mapping[str, Any], into: MutableMapping[str, Any]
+) -> None:
+    """Take the headers that a new run of auth has set. Never a key: that would be a new write."""
+    for name, value in signed.items():
+        if unsigned.get(name) != value and name.lower() != wire.KEY_HEADER.lower():
+            into[name] = value
 
 
 def seekable(file: Any) -> bool:
@@ -76,7 +113,18 @@ def checked(policy: object) -> Policy:
 class Journey:
     """One request of the user's. Each hop of a redirect is a call, and they share one total."""
 
-    __slots__ = ("caller", "clock", "follows", "home", "policy", "started", "streamed")
+    __slots__ = (
+        "auth",
+        "caller",
+        "clock",
+        "follows",
+        "home",
+        "keys",
+        "library_timeout",
+        "policy",
+        "started",
+        "streamed",
+    )
 
     def __init__(
         self, caller: Caller, policy: Policy, clock: Clock, *, streamed: bool, follows: bool
@@ -85,10 +133,35 @@ class Journey:
         self.streamed, self.follows = streamed, follows
         self.home: tuple[str, str] | None = None
         self.started: float | None = None
+        self.auth: Any = None
+        """What the adapter needs to run the user's auth again."""
+        self.library_timeout = inf
+        self.keys: dict[tuple[str, str], str] = {}
+        """Our key for each method and path. A write that auth sends again must keep its key."""
+
+    def outlast(self, longest: float, answer: float | None) -> None:
+        """Make way for timeouts that the user gave the HTTP library: the longest of them, and the
+        one on waiting for an answer."""
+        self.policy = outlasting(self.policy, longest)
+        self.library_timeout = answer or inf
+
+    def is_home(self, origin: tuple[str, str]) -> bool:
+        """Whether `origin` is the one that the user called, or the same host over https."""
+        home = self.home = self.home or origin
+        if origin == home:
+            return True
+        (scheme, host, port), (home_scheme, home_host, home_port) = map(_split, (origin, home))
+        upgraded = (home_scheme, scheme) == ("http", "https")
+        return host == home_host and (upgraded or (scheme, port) == (home_scheme, home_port))
 
     def reads_body(self, status: int) -> bool:
         """Whether the attempt includes the body. One that the user streams is theirs."""
         return not self.streamed or (self.follows and status in (301, 302, 303, 307, 308))
+
+
+def _split(origin: tuple[str, str]) -> tuple[str, str, int]:
+    scheme, server = origin[0], urlsplit(f"//{origin[1]}")
+    return scheme, server.hostname or "", server.port or (443 if scheme == "https" else 80)
 
 
 class Exchange(Work[T]):
@@ -121,25 +194,41 @@ class Exchange(Work[T]):
         self._scheme, self._host = origin
         self._users_error = sys.exception()
         policy, spent = journey.policy, 0.0
-        journey.home = journey.home or origin
         if journey.started is None:
             journey.started = journey.clock()
         else:
             spent = journey.clock() - journey.started
         # Another origin has promised nothing about keys, and has no business with our headers.
-        self._at_home = origin == journey.home
+        self._at_home = journey.is_home(origin)
         self._keyed = has_key and self._at_home
         self._key: str | None = None
         repeat: Repeat = "always" if self._keyed or method in wire.REPEATABLE else "unsent"
         if policy.idempotency_keys and self._at_home and not has_key and method not in wire.SAFE:
-            self._key, self._keyed = new_key(method, self.url()), True
+            self._key = journey.keys.get((method, path)) or new_key(method, self.url())
+            journey.keys[method, path], self._keyed = self._key, True
             repeat = "keyed" if repeat == "unsent" else repeat
         if body == "once":
             repeat = "never"
         if body != "bytes" and policy.hedge:
             policy = replace(policy, hedge=False)  # Two attempts cannot read one file at once.
         dependency = journey.caller.origins.get(*origin, policy)
-        self.call = Call(policy, dependency, journey.clock, repeat, policy.header_limit, spent)
+        self.call = Call(
+            policy,
+            dependency,
+            journey.clock,
+            repeat,
+            policy.header_limit,
+            spent,
+            (method, path),
+            journey.library_timeout,
+        )
+
+    def keep_key(self, key: str) -> None:
+        """Code of the user's has put `key` on the first attempt. Later attempts get that one."""
+        if self._at_home:
+            self._key, self._keyed = key, True
+            if self.call.repeat == "unsent":
+                self.call.repeat = "keyed"
 
     def stamp(self, headers: MutableMapping[str, str], attempt: Attempt) -> None:
         """Put our headers on an attempt's own copy of the request's."""
@@ -161,7 +250,7 @@ class Exchange(Work[T]):
         """The whole URL, with its query."""
 
     @abstractmethod
-    def head(self, response: T) -> tuple[int, Callable[[str], str | None]]:
+    def head(self, response: T) -> tuple[int, wire.Header]:
         """A response's status, and a way to look up its headers."""
 
     @abstractmethod
@@ -172,7 +261,13 @@ class Exchange(Work[T]):
         attempt.status, header = self.head(result)
         if attempt.status < 400:
             return None
-        return wire.judge_response(attempt.status, header, keyed=self._keyed, wall_time=time.time())
+        return wire.judge_response(
+            attempt.status,
+            header,
+            keyed=self._keyed,
+            sent_before=self.call.may_have_sent(besides=attempt),
+            wall_time=time.time(),
+        )
 
     def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
         return None if self.caused_by(error, ssl.SSLCertVerificationError) else self.failure(error)
@@ -184,17 +279,18 @@ class Exchange(Work[T]):
         return self._method not in wire.SAFE
 
     def labels(self) -> dict[str, str | int]:
-        server = urlsplit(f"//{self._host}")
+        _, host, port = _split((self._scheme, self._host))
         return {
             "http.request.method": method_label(self._method),
-            "server.address": server.hostname or "",
-            "server.port": server.port or (443 if self._scheme == "https" else 80),
+            "server.address": host,
+            "server.port": port,
         }
 
     def explain(self, error: Exception, call: Call) -> Exception:
         last = call.attempts[-1].failure
         assert last is not None
-        claim(error, 503 if not last.counts else 504 if last.timed_out else 502)
+        if call.attempts[-1].status is None:  # An error about a status speaks for itself.
+            claim(error, 503 if not last.counts else 504 if last.timed_out else 502)
         return super().explain(error, call)
 
     def ended(self, call: Call) -> None:

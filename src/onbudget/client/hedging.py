@@ -45,8 +45,8 @@ class _Race(Generic[T]):
     async def run(self) -> T:
         call = self._call
         while True:
+            await self._launch(call.clock())
             now = call.clock()
-            self._launch(now)
             for task, attempt in list(self._running.items()):
                 if call.is_due(attempt, now):
                     task.cancel()
@@ -67,7 +67,7 @@ class _Race(Generic[T]):
                 if self._won(task):
                     return task.result()
 
-    def _launch(self, now: float) -> None:
+    async def _launch(self, now: float) -> None:
         call = self._call
         if now + TICK >= self._rung:
             self._rung = math.inf
@@ -76,6 +76,9 @@ class _Race(Generic[T]):
         if now + TICK < self._resume:
             return
         self._resume = math.inf
+        if call.attempts:
+            await self._work.renew()
+            now = call.clock()
         if attempt := call.begin(now):
             context = contextvars.copy_context()
             context.run(current.set, attempt)

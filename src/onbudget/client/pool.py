@@ -4,6 +4,7 @@ Taking and giving back cost the same with 500 connections as with one. Nothing h
 waits, so a cancellation can never strike between two entries, and no slot is ever lost.
 """
 
+import math
 import random
 import socket
 import threading
@@ -18,21 +19,25 @@ from onbudget.core.policy import Pool
 class Connection(Protocol):
     def is_idle(self) -> bool: ...
     def is_available(self) -> bool: ...
-    def can_multiplex(self) -> bool: ...
 
 
 C = TypeVar("C", bound=Connection)
+
+EXPECTED_STREAMS = 100
+"""The calls that wait for one new connection, until a host has said how many it takes."""
 
 
 class Slot(Generic[C]):
     """An open connection, or the right to open one."""
 
-    __slots__ = ("connection", "host", "idle_until", "retires", "users")
+    __slots__ = ("address", "connection", "good_at", "host", "retires", "users")
 
-    def __init__(self, host: "_Host[C]", connection: C, retires: float) -> None:
+    def __init__(self, host: "_Host[C]", connection: C, now: float, retires: float) -> None:
         self.host, self.connection, self.retires = host, connection, retires
         self.users = 0
-        self.idle_until = 0.0
+        self.address: str | None = None
+        self.good_at = now
+        """When it was opened, or last gave a whole answer."""
 
 
 class Ticket(Generic[C]):
@@ -46,19 +51,24 @@ class Ticket(Generic[C]):
 
 
 class _Host(Generic[C]):
-    __slots__ = ("create", "idle", "key", "open", "queue", "shared")
+    __slots__ = ("create", "idle", "key", "open", "queue", "shared", "streams")
 
     def __init__(self, key: Hashable, create: Callable[[], C]) -> None:
         self.key, self.create = key, create
         self.open = 0
         self.idle: dict[Slot[C], None] = {}
         self.queue: dict[Ticket[C], None] = {}
-        self.shared: Slot[C] | None = None  # In use, but HTTP/2 can take more.
+        self.shared: dict[Slot[C], None] = {}  # In use, but HTTP/2 may take more.
+        self.streams = EXPECTED_STREAMS
 
 
 class Ledger(Generic[C]):
-    def __init__(self, limits: Pool, clock: Clock, *, multiplex: bool) -> None:
-        self._limits, self._clock, self._multiplex = limits, clock, multiplex
+    def __init__(
+        self, limits: Pool, clock: Clock, max_streams: Callable[[C], int | None] | None = None
+    ) -> None:
+        """With `max_streams`, calls share connections. It says how many calls one takes at once,
+        or `None` while that is not known yet."""
+        self._limits, self._clock, self._max_streams = limits, clock, max_streams
         self._hosts: dict[Hashable, _Host[C]] = {}
         self._slots: set[Slot[C]] = set()
         self._idle: dict[Slot[C], None] = {}  # Longest idle first.
@@ -66,14 +76,16 @@ class Ledger(Generic[C]):
         self.to_close: deque[C] = deque()
         """Off the books already. Whoever comes by next closes them."""
 
-    def take(self, key: Hashable, create: Callable[[], C]) -> Slot[C] | None:
-        """A slot for the host `key`, or `None` if the caller must queue."""
+    def take(self, key: Hashable, create: Callable[[], C], since: float) -> Slot[C] | None:
+        """A slot for the host `key`, or `None` if the caller must queue. Its connection is new,
+        or has been good `since` that instant."""
         with self._lock:
             now = self._clock()
-            while self._idle and (oldest := next(iter(self._idle))).idle_until <= now:
+            expired = now - self._limits.idle_timeout
+            while self._idle and (oldest := next(iter(self._idle))).good_at <= expired:
                 self._drop(oldest)
             host = self._host(key, create)
-            slot = None if host.queue else self._find(host, now)
+            slot = None if host.queue else self._find(host, now, since)
             self._forget_if_unused(host)
             return slot
 
@@ -95,19 +107,22 @@ class Ledger(Generic[C]):
             self._forget_if_unused(ticket.host)
 
     def give_back(self, slot: Slot[C], *, clean: bool) -> None:
-        """`clean` is false if an exchange was left unfinished. The connection then takes no more:
-        over HTTP/2 too, only closing it tells the server to stop."""
+        """`clean` is false if an exchange failed or was left unfinished. The connection then takes
+        no more calls, over HTTP/2 too: it may be dead, or lead to a replica that hangs."""
         with self._lock:
             host, now, limits = slot.host, self._clock(), self._limits
             slot.users -= 1
-            if not clean:
+            if clean:
+                slot.good_at = now
+            else:
                 slot.retires = now
-            if slot.users or slot not in self._slots:
+            if slot not in self._slots:
                 return
-            if host.shared is slot:
-                host.shared = None
+            if slot.users:
+                self._serve(host)
+                return
+            host.shared.pop(slot, None)
             if slot.retires > now and slot.connection.is_idle():
-                slot.idle_until = now + limits.idle_timeout
                 host.idle[slot] = self._idle[slot] = None
             else:
                 self._drop(slot)
@@ -129,28 +144,36 @@ class Ledger(Generic[C]):
         return self._hosts.get(key) or self._hosts.setdefault(key, _Host(key, create))
 
     def _serve(self, host: _Host[C]) -> None:
-        while host.queue and (slot := self._find(host, self._clock())):
+        while host.queue and (slot := self._find(host, self._clock(), -math.inf)):
             ticket = next(iter(host.queue))
             del host.queue[ticket]
             ticket.slot = slot
             ticket.wake()
 
-    def _find(self, host: _Host[C], now: float) -> Slot[C] | None:
-        slot = host.shared
-        if slot is None or slot.retires <= now or not slot.connection.is_available():
-            slot = self._reuse(host, now) or self._open(host, now)
+    def _find(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
+        slot = self._share(host, now, since) if host.shared else None
+        slot = slot or self._reuse(host, now, since) or self._open(host, now)
         if slot is not None:
             slot.users += 1
+            if self._max_streams is not None:
+                host.shared[slot] = None
         return slot
 
-    def _reuse(self, host: _Host[C], now: float) -> Slot[C] | None:
-        while host.idle:
-            # The most recent: it is the least likely to have been closed by the server.
-            slot = next(reversed(host.idle))
+    def _share(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
+        assert self._max_streams is not None
+        for slot in list(host.shared):
+            streams = host.streams = self._max_streams(slot.connection) or host.streams
+            if streams == 1 or slot.retires <= now or not slot.connection.is_available():
+                del host.shared[slot]
+            elif slot.users < streams and slot.good_at >= since:
+                return slot
+        return None
+
+    def _reuse(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
+        # The most recent: it is the least likely to have been closed by the server.
+        while host.idle and (slot := next(reversed(host.idle))).good_at >= since:
             if slot.retires > now and slot.connection.is_available():
                 del host.idle[slot], self._idle[slot]
-                if self._multiplex and slot.connection.can_multiplex():
-                    host.shared = slot
                 return slot
             self._drop(slot)
         return None
@@ -158,24 +181,25 @@ class Ledger(Generic[C]):
     def _open(self, host: _Host[C], now: float) -> Slot[C] | None:
         limits = self._limits
         if host.open >= limits.max_per_host:
-            return None
+            if not host.idle:
+                return None
+            self._drop(next(iter(host.idle)))
         if limits.max_open is not None and len(self._slots) >= limits.max_open:
             if not self._idle:
                 return None
             self._drop(next(iter(self._idle)))
         # Up to a tenth early, so that connections opened together are not replaced together.
-        slot = Slot(host, host.create(), now + limits.max_age * random.uniform(0.9, 1))
+        slot = Slot(host, host.create(), now, now + limits.max_age * random.uniform(0.9, 1))
         self._hosts[host.key] = host
         self._slots.add(slot)
         host.open += 1
-        if self._multiplex and slot.connection.is_available():
-            host.shared = slot
         return slot
 
     def _drop(self, slot: Slot[C]) -> None:
         self._slots.remove(slot)
         self._idle.pop(slot, None)
         slot.host.idle.pop(slot, None)
+        slot.host.shared.pop(slot, None)
         slot.host.open -= 1
         self.to_close.append(slot.connection)
         self._forget_if_unused(slot.host)

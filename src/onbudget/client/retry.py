@@ -12,7 +12,7 @@ from onbudget.core.alarms import alarms
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.dependency import Dependency
-from onbudget.core.errors import ConfigError, DeadlineExceeded
+from onbudget.core.errors import ConfigError, DeadlineExceeded, status_for
 from onbudget.core.policy import Policy
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -94,6 +94,10 @@ class _Function(Work[Any]):
             return Failure(type(error).__name__, timed_out=True)
         # The name alone: the text of a database's error may hold a query or a password.
         return Failure(type(error).__name__) if self._wanted(error) else None
+
+    def is_answer(self, error: Exception) -> bool:
+        # Such as "no such row". A call inside the function that failed is no answer.
+        return status_for(error) is None
 
 
 class _AsyncFunction(_Function, AsyncWork[Any]):

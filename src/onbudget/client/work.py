@@ -55,6 +55,10 @@ class Work(ABC, Generic[T]):
         """The failure that `result` stands for, or `None` if it is the answer."""
         return None
 
+    def is_answer(self, error: Exception) -> bool:
+        """Whether an error that passes through shows that the dependency is up."""
+        return False
+
     def explain(self, error: Exception, call: Call) -> Exception:
         """The error that the last attempt met, ready to be raised."""
         error.add_note(call.story(self.subject()))
@@ -93,6 +97,9 @@ class AsyncWork(Work[T]):
     async def discard(self, result: T) -> None:
         """Release a result that nobody will get."""
 
+    async def renew(self) -> None:
+        """Get ready for a further attempt. It runs in the caller's own task."""
+
 
 class SyncWork(Work[T]):
     __slots__ = ()
@@ -102,6 +109,9 @@ class SyncWork(Work[T]):
 
     def discard(self, result: T) -> None:
         """Release a result that nobody will get."""
+
+    def renew(self) -> None:
+        """Get ready for a further attempt."""
 
 
 class Setback(NamedTuple):
@@ -131,6 +141,8 @@ def blame(call: Call, work: Work[T], attempt: Attempt, error: Exception) -> Setb
     """Account for an attempt that raised. `None` means that the error must pass through."""
     failure = work.blame(error, attempt)
     if failure is None:
+        if work.is_answer(error):
+            call.dependency.breaker.succeeded()
         return None
     now = call.clock()
     # Sync code is not interrupted. It is given its limit as a timeout, and reports back.

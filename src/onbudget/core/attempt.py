@@ -26,6 +26,10 @@ class Failure(NamedTuple):
     """The dependency said not to try again."""
     counts: bool = True
     """It says something about the dependency's health. A 429 does not, nor a full pool."""
+    invited: bool = False
+    """The dependency asked for the request again, so even a write with no key may be repeated."""
+    key_in_use: bool = False
+    """Another attempt of this call holds the idempotency key, and is probably still running."""
 
 
 class Attempt(Scope):
@@ -35,6 +39,7 @@ class Attempt(Scope):
     """
 
     __slots__ = (
+        "address",
         "cut",
         "ended",
         "failure",
@@ -69,6 +74,8 @@ class Attempt(Scope):
         self.followed = self.cut = False
         self.failure: Failure | None = None
         self.status: int | None = None
+        self.address: str | None = None
+        """The IP address of its connection, if the adapter can see it."""
         self.writes = 0
         """Calls inside it that may have written, and would write again were it repeated."""
 

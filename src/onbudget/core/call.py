@@ -12,15 +12,19 @@ from typing import Literal, TypeAlias
 
 from onbudget.core.alarms import TICK, Clock
 from onbudget.core.attempt import Attempt, Failure
-from onbudget.core.deadline import current
+from onbudget.core.breaker import Target
+from onbudget.core.deadline import RequestScope, current
 from onbudget.core.dependency import Dependency
 from onbudget.core.durations import format_duration
-from onbudget.core.policy import Policy
+from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT, Policy
 
 SHORTEST_ATTEMPT = 0.001
 """An attempt with less time than this is not started: its deadline header would read zero."""
 MAX_TROUBLED = 256
 """The failed calls that a scope remembers. A long loop must not keep every one."""
+MAX_POLLS = 10
+FIRST_POLL_AFTER = 0.05
+"""How often, and how soon, a call asks again for the result of a write that we hung up on."""
 
 # The system's source, so that forked workers differ and `random.seed` does not line them up.
 draw = random.SystemRandom().random
@@ -62,10 +66,14 @@ class Call:
         "ends",
         "ends_by",
         "header_limit",
+        "library_timeout",
+        "limiting_scope",
         "policy",
+        "polls",
         "repeat",
         "scope",
         "started",
+        "target",
         "told",
     )
 
@@ -77,8 +85,13 @@ class Call:
         repeat: Repeat = "always",
         header_limit: float = math.inf,
         spent: float = 0.0,
+        target: Target = ("", ""),
+        library_timeout: float = math.inf,
     ) -> None:
-        """`spent` is how much of the total has gone already, on the hops before a redirect."""
+        """`spent` is how much of the total has gone already, on the hops before a redirect.
+        `library_timeout` is how long the user told the HTTP library to wait for an answer."""
+        self.target, self.library_timeout = target, library_timeout
+        self.polls = 0
         self.policy = policy
         self.dependency = dependency
         self.clock = clock
@@ -94,9 +107,22 @@ class Call:
                 outer.at = outer.latest  # Nothing can follow it now, so its rung does not cut.
         self.started = now = clock()
         total = policy.call_limit - spent
-        budget = math.inf if scope is None else scope.left()
+        # Noted now, since a scope that has ended no longer says when it would have.
+        self.limiting_scope = limit = None if scope is None else scope.tightest()
+        budget = math.inf if limit is None else limit.at - limit.clock()
         self.ends_by: Limit = "budget" if budget <= total else "total"
         self.ends = now + (budget if budget <= total else total)
+
+    def extend(self, policy: Policy) -> None:
+        """Go on under a policy that differs only by a longer total, and has no ladder."""
+        now, longer = self.clock(), policy.call_limit - self.policy.call_limit
+        if self.ends_by == "total":
+            budget = math.inf if self.scope is None else now + self.scope.left()
+            self.ends_by = "budget" if budget <= self.ends + longer else "total"
+            self.ends = min(budget, self.ends + longer)
+        self.policy, self.header_limit, attempt = policy, policy.header_limit, self.attempts[-1]
+        attempt.at = attempt.latest = self.ends
+        attempt.header_limit = self.header_limit
 
     def begin(self, now: float) -> Attempt | None:
         """The next attempt, or `None` if a limit forbids it."""
@@ -110,9 +136,10 @@ class Call:
         attempt.header_limit = self.header_limit
         self.attempts.append(attempt)
         if rungs := self.policy.timeouts:
-            if (latest := now + sum(rungs[made:])) < self.ends:
+            step = made - self.polls  # A poll stays on the rung of the attempt before it.
+            if (latest := now + sum(rungs[step:])) < self.ends:
                 attempt.at = attempt.latest = latest
-            rung = now + rungs[made]
+            rung = now + rungs[step]
             # The pause is drawn only if it could matter: nearly every call ends before its rung.
             tight = self.ends - rung < self.policy.longest_pause(made + 2) + SHORTEST_ATTEMPT
             resume = rung + self._pause(attempt) if tight else rung
@@ -126,9 +153,39 @@ class Call:
         dependency.in_flight.add(self)
         if policy.max_concurrency and len(dependency.in_flight) > policy.max_concurrency:
             self.ended_by = "concurrency"
-        elif dependency.breaker.open and policy.breaker and not dependency.breaker.admits(now):
+        elif (
+            dependency.breaker.open
+            and policy.breaker
+            and not dependency.breaker.admits(now, self.target, self._patience())
+        ):
             self.ended_by = "breaker"
         return self.ended_by is None
+
+    def _patience(self) -> float:
+        """The longest that this call can wait for an answer."""
+        ladder = sum(self.policy.timeouts or ()) or self.policy.header_timeout or math.inf
+        return min(self.ends - self.started, ladder, self.library_timeout)
+
+    def opening_timeout(
+        self, attempt: Attempt, written: float | None, steps: int = 1
+    ) -> float | None:
+        """The limit on connecting or on TLS, for `steps` that start now. The default applies only
+        if an equally long retry can follow."""
+        if written is not None:
+            return written
+        now, default = self.clock(), steps * DEFAULT_OPENING_TIMEOUT
+        retry_ends = now + 2 * default + self.policy.longest_pause(attempt.number + 1)
+        return None if self._obstacle(attempt, now, retry_ends, sent=False) else default
+
+    def reusable_since(self, attempt: Attempt) -> float:
+        """A pooled connection serves `attempt` only if it has answered since this instant.
+
+        One that has been idle since before a failure may be dead too, or lead to the same replica.
+        """
+        broken = self.dependency.replicas.broken_at
+        if attempt.number == 1:
+            return broken
+        return max(broken, self.attempts[attempt.number - 2].started)
 
     def is_due(self, attempt: Attempt, now: float) -> bool:
         """Whether the wait for `attempt` ends now.
@@ -139,7 +196,14 @@ class Call:
         at_rung = now + TICK >= attempt.at and attempt.at < attempt.latest and not attempt.followed
         if at_rung and not self.follow(attempt, now, now + self._pause(attempt)):
             attempt.at = attempt.latest
-        return now + TICK >= attempt.next_check(now)
+        due = now + TICK >= attempt.next_check(now)
+        if due and now + TICK < attempt.at and self.policy.header_timeout is None:
+            # The default header timeout cuts only if an equally long retry can follow.
+            retry_ends = now + self._pause(attempt) + attempt.header_limit
+            if not (attempt.followed or self.follow(attempt, now, retry_ends)):
+                attempt.header_limit = math.inf
+                return False
+        return due
 
     def follow(self, attempt: Attempt, now: float, resume: float) -> bool:
         """Pay for an attempt to start at `resume`, after or beside one that reached its rung."""
@@ -173,12 +237,16 @@ class Call:
     def _record(self, attempt: Attempt, failure: Failure, now: float) -> None:
         attempt.failure, attempt.ended = failure, now
         self.told = self.told or failure.final
+        if failure.counts:
+            self.dependency.replicas.failed(attempt, failure, now)
         self._report_trouble()
 
     def _retry(self, attempt: Attempt, now: float) -> float | None:
         assert attempt.failure is not None
         if attempt is not self.attempts[-1]:
             return None  # A hedge has taken its place already.
+        if attempt.failure.key_in_use and (pause := self._poll(attempt, now)) is not None:
+            return pause
         pause = max(self._pause(attempt), attempt.failure.retry_after)
         if not attempt.followed:
             self.ended_by = self._obstacle(attempt, now, now + pause)
@@ -187,20 +255,46 @@ class Call:
             self._pay(attempt)
         return pause
 
-    def _obstacle(self, attempt: Attempt, now: float, resume: float) -> Limit | None:
-        """What keeps another attempt from following this one at `resume`, if anything."""
+    def _poll(self, attempt: Attempt, now: float) -> float | None:
+        """The pause before we ask again for the result of a write that we cut, if we do.
+
+        Without our cut the call would still be waiting for it, so this uses up no attempt.
+        """
+        assert attempt.failure is not None
+        if self.polls == MAX_POLLS or self.policy.hedge or self.told:
+            return None
+        if not any(each.cut and each.failure and each.failure.sent for each in self.attempts):
+            return None
+        left = attempt.latest - now
+        pause = max(min(FIRST_POLL_AFTER * 2**self.polls, left / 2), attempt.failure.retry_after)
+        if left - pause < FIRST_POLL_AFTER:
+            return None
+        if attempt.latest < self.ends:
+            self.ends, self.ends_by = attempt.latest, "ladder"
+        self.polls += 1
+        return pause
+
+    def _obstacle(
+        self, attempt: Attempt, now: float, resume: float, *, sent: bool = True
+    ) -> Limit | None:
+        """What keeps another attempt from following this one at `resume`, if anything.
+        `sent` is what to assume of an attempt that has not failed yet."""
         failure, dependency = attempt.failure, self.dependency
         if self.told:
             return "told"
-        if attempt.number >= self.policy.max_attempts:
+        if attempt.number - self.polls >= self.policy.max_attempts:
             return "attempts"
-        if self.repeat in ("unsent", "never") and (failure is None or failure.sent):
-            return "write" if self.repeat == "unsent" else "body"
+        if self.repeat in ("unsent", "never") and (sent if failure is None else failure.sent):
+            if self.repeat == "never":
+                return "body"
+            if failure is None or not failure.invited:
+                return "write"
         if attempt.writes or (attempt.troubled and _any_retried(attempt.troubled)):
             return "below"
         if self.ends - resume < SHORTEST_ATTEMPT - TICK:
             return self.ends_by
-        if dependency.breaker.open and self.policy.breaker:
+        breaker = dependency.breaker
+        if breaker.open and self.policy.breaker and breaker.blocks(self.target, self._patience()):
             return "breaker"
         if self.policy.retry_quota < math.inf and not dependency.quota.available(now):
             return "quota"
@@ -222,6 +316,7 @@ class Call:
         dependency = self.dependency
         dependency.quota.earn(self.policy.retry_quota)
         dependency.breaker.succeeded()
+        dependency.replicas.successes += 1
         self.answered, self.ended_by = True, None
         scope = self.scope
         while scope is not None:
@@ -231,18 +326,46 @@ class Call:
 
     def gave_up(self, now: float) -> None:
         """The call ended on a failure. It counts against the dependency if that is at fault."""
-        self.leave()
         self._report_trouble()
         if self.repeat != "always" and not self.may_have_sent():
             for outer in self._outer_attempts():
                 outer.writes -= 1
-        last = self.attempts[-1] if self.attempts else None
-        if last is None or last.failure is None or not last.failure.counts:
+        self.tell_breaker(now)
+
+    def tell_breaker(self, now: float) -> None:
+        """Report what the last attempt of a failed call says about the dependency's health."""
+        last, breaker = self.attempts[-1] if self.attempts else None, self.dependency.breaker
+        if last is None or last.failure is None or not self.policy.breaker:
             return
-        # A deadline that the caller shortened says nothing about the dependency.
-        if self.policy.breaker and not (last.cut and self.ended_by == "budget"):
-            busy = bool(self.dependency.in_flight)
-            self.dependency.breaker.failed(now, others_in_flight=busy)
+        if not last.failure.counts:
+            if last.status is not None:  # It is up, if it can answer 429.
+                breaker.succeeded()
+            return
+        # The dependency knows our deadline, and may report it just before we do.
+        reported = last.status is not None and (
+            last.status == 504 or self.ends - now < (self.ends - last.started) / 10
+        )
+        if (reported or (last.cut and self.ended_by == "budget")) and self._was_hurried():
+            return
+        self.leave()
+        breaker.failed(
+            now,
+            self.target if last.failure.sent else None,
+            self._patience() if reported or last.failure.timed_out else math.inf,
+            others_in_flight=bool(self.dependency.in_flight),
+        )
+
+    def _was_hurried(self) -> bool:
+        """Whether a deadline left the call too little time to say anything of the dependency.
+
+        It had enough with most of its total, or with a fair part of this service's own budget.
+        """
+        given = self.ends - self.started
+        if self.ends_by != "budget" or given >= 0.75 * self.policy.call_limit:
+            return False
+        limit = self.limiting_scope
+        own = isinstance(limit, RequestScope) and not limit.shortened
+        return not (limit is not None and own and given >= limit.budget / 4)
 
     def leave(self) -> None:
         """The call is no longer in flight, however it ended."""
@@ -262,8 +385,9 @@ class Call:
                 scope.troubled.add(self)
             scope = scope.parent
 
-    def may_have_sent(self) -> bool:
-        return any(attempt.failure is None or attempt.failure.sent for attempt in self.attempts)
+    def may_have_sent(self, besides: Attempt | None = None) -> bool:
+        others = (attempt for attempt in self.attempts if attempt is not besides)
+        return any(attempt.failure is None or attempt.failure.sent for attempt in others)
 
     def retries_spent(self) -> bool:
         """Whether our own caller should be told not to retry.
@@ -284,8 +408,8 @@ class Call:
         return "\n".join(lines)
 
     def _ending(self) -> str:
-        if self.ended_by == "budget" and self.scope is not None:
-            return f"ran out of its {format_duration(self.scope.tightest().budget)} budget"
+        if self.ended_by == "budget" and self.limiting_scope is not None:
+            return f"ran out of its {format_duration(self.limiting_scope.budget)} budget"
         if self.ended_by == "total":
             return f"ran out of its total of {format_duration(self.policy.call_limit)}"
         return _ENDINGS[self.ended_by or "attempts"]

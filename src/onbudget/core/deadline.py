@@ -58,23 +58,31 @@ class RequestScope(Scope):
     """The outermost scope of a request. It remembers our latest errors, which the server needs to
     tell one that the handler let go from a 500 of the app's own."""
 
-    __slots__ = ("errors",)
+    __slots__ = ("errors", "shortened", "unhandled")
 
-    def __init__(self, clock: Clock, now: float, budget: float) -> None:
+    def __init__(self, clock: Clock, now: float, budget: float, shortened: bool = False) -> None:
         # Not by way of `Scope.__init__`: this is the hot path.
         self.clock, self.at, self.budget = clock, now + budget, budget
         self.parent = None  # A server may carry the last request's context over to this one.
         self.troubled = set()
+        self.shortened = shortened
+        """The request's caller asked for less time than the route's budget."""
         self.errors: tuple[Exception, ...] = ()
+        self.unhandled: BaseException | None = None
+        """The error that the framework says it is answering with a 500."""
+
+
+def current_request() -> RequestScope | None:
+    scope = current.get()
+    while scope is not None and scope.parent is not None:
+        scope = scope.parent
+    return scope if isinstance(scope, RequestScope) else None
 
 
 def noted(error: Exception) -> Exception:
     """Tell the request, if there is one, of an error that is about to be raised."""
-    scope = current.get()
-    while scope is not None and scope.parent is not None:
-        scope = scope.parent
-    if isinstance(scope, RequestScope):
-        scope.errors = (*scope.errors[-63:], error)
+    if request := current_request():
+        request.errors = (*request.errors[-63:], error)
     return error
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onbudget.core.attempt import Attempt
+
+_PASSED_ON = {429: 503, 503: 503, 504: 504}
+"""A dependency's statuses that are no crash of this service. Its 429 is not our caller's fault."""
 
 
 class ConfigError(ValueError):
@@ -57,8 +60,37 @@ def claim(error: BaseException, status: int) -> None:
 
 
 def status_for(error: BaseException | None) -> int | None:
-    """The status for an error that a handler did not catch, or `None` if it is not ours."""
+    """The status for an error that a handler did not catch, or `None` if it is the app's own."""
     if isinstance(error, BaseExceptionGroup):
         statuses = [status_for(member) for member in error.exceptions]
         return None if None in statuses else statuses[0]
-    return getattr(error, "onbudget_status", None)
+    for cause in causes(error):
+        if status := getattr(cause, "onbudget_status", None):
+            return int(status)
+        if isinstance(cause, BaseExceptionGroup):
+            return status_for(cause)
+        if (response := response_behind(cause)) is not None:
+            return _PASSED_ON.get(response[0])
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and the errors that it wraps, as an SDK's wraps its HTTP library's.
+
+    An error that merely happened while another was being handled is a bug, and wraps nothing.
+    """
+    for _ in range(8):
+        if error is None:
+            return
+        yield error
+        context = error.__context__
+        error = error.__cause__ or (context if any(a is context for a in error.args) else None)
+
+
+def response_behind(error: BaseException) -> tuple[int, Any] | None:
+    """The status and headers that an error such as that of `raise_for_status()` reports."""
+    response: Any = getattr(error, "response", None)  # httpx, requests and most SDKs.
+    status = getattr(response, "status_code", None)
+    if hasattr(error, "request_info"):  # aiohttp.
+        response, status = error, getattr(error, "status", None)
+    return (status, getattr(response, "headers", None) or {}) if isinstance(status, int) else None

@@ -11,6 +11,8 @@ from onbudget.core.errors import ConfigError
 DEFAULT_ATTEMPTS = 3
 DEFAULT_TOTAL = 5.0
 DEFAULT_HEADER_TIMEOUT = 3.0
+DEFAULT_OPENING_TIMEOUT = 2.0
+"""For connecting, and again for the TLS handshake."""
 DEFAULT_MAX_BACKOFF = 5.0
 DEFAULT_RETRY_QUOTA = 0.5
 
@@ -27,10 +29,11 @@ class Policy:
         max_backoff: Where the doubling stops. 5 s, or `backoff` if that is more.
         hedge: At a rung, start the next attempt beside this one instead of cutting it.
         idempotency_keys: The dependency honours keys, so writes get one and may be retried.
-        connect_timeout: The limit on opening a connection.
-        tls_timeout: The limit on its TLS handshake.
+        connect_timeout: The limit on opening a connection. 2 s.
+        tls_timeout: The limit on its TLS handshake. 2 s.
         header_timeout: From the request's last byte to the response's headers. 3 s, unless
-            `timeouts` or `total` is given.
+            `timeouts` or `total` is given. These three defaults apply only while there is time
+            for an equally long retry.
         retry_quota: The retries that one success earns. `math.inf` lifts the quota.
         breaker: Fail fast while the dependency fails every call.
         max_concurrency: The most calls in flight to one origin. More fail at once.
@@ -43,8 +46,8 @@ class Policy:
     max_backoff: Seconds | None
     hedge: bool
     idempotency_keys: bool
-    connect_timeout: Seconds
-    tls_timeout: Seconds
+    connect_timeout: Seconds | None
+    tls_timeout: Seconds | None
     header_timeout: Seconds | None
     retry_quota: float
     breaker: bool
@@ -65,8 +68,8 @@ class Policy:
         max_backoff: Duration | None = None,
         hedge: bool = False,
         idempotency_keys: bool = False,
-        connect_timeout: Duration = 2.0,
-        tls_timeout: Duration = 2.0,
+        connect_timeout: Duration | None = None,
+        tls_timeout: Duration | None = None,
         header_timeout: Duration | None = None,
         retry_quota: float = DEFAULT_RETRY_QUOTA,
         breaker: bool = True,
@@ -80,8 +83,8 @@ class Policy:
             max_backoff=_optional(max_backoff, "max_backoff"),
             hedge=hedge,
             idempotency_keys=idempotency_keys,
-            connect_timeout=to_seconds(connect_timeout, "connect_timeout", zero=False),
-            tls_timeout=to_seconds(tls_timeout, "tls_timeout", zero=False),
+            connect_timeout=_optional(connect_timeout, "connect_timeout", zero=False),
+            tls_timeout=_optional(tls_timeout, "tls_timeout", zero=False),
             header_timeout=_optional(header_timeout, "header_timeout"),
             retry_quota=retry_quota,
             breaker=breaker,
@@ -118,7 +121,7 @@ class Policy:
         doubling = sum(self.longest_pause(n + 2) for n in range(min(retries, 32)))
         pauses = doubling + max(retries - 32, 0) * self.longest_pause(34)
         waiting = sum(self.timeouts or ()) or self.header_timeout or DEFAULT_HEADER_TIMEOUT
-        opening = max(self.connect_timeout, self.tls_timeout)
+        opening = max(self.connect_timeout or 0, self.tls_timeout or 0, DEFAULT_OPENING_TIMEOUT)
         return max(DEFAULT_TOTAL, max(waiting, opening) + pauses + 1)
 
     def _header_limit(self) -> float:
@@ -200,8 +203,8 @@ def _ladder(timeouts: object) -> tuple[float, ...]:
     return rungs
 
 
-def _optional(value: Duration | None, name: str) -> float | None:
-    return None if value is None else to_seconds(value, name)
+def _optional(value: Duration | None, name: str, *, zero: bool = True) -> float | None:
+    return None if value is None else to_seconds(value, name, zero=zero)
 
 
 def _count(value: object, name: str, least: int = 1) -> int:

@@ -110,14 +110,20 @@ def _longest_call(policy: Policy) -> float:
 
 
 def _timeline(policy: Policy, most: int = 8) -> Iterator[Span]:
+    by_default = policy.timeouts is None and policy.header_timeout is None
     for attempt in range(1, min(policy.max_attempts, most) + 1):
         if (start := _start(policy, attempt)) >= policy.call_limit:
             return
         if attempt > 1 and start > _end(policy, attempt - 1):
             yield Span("backoff", _end(policy, attempt - 1), start)
+        # The default header timeout cuts only if an equally long retry can follow.
+        retry_ends = _start(policy, attempt + 1) + policy.header_limit
+        uncut = by_default and (attempt == policy.max_attempts or retry_ends > policy.call_limit)
         end = _end(policy, policy.max_attempts if policy.hedge else attempt)
-        if end < math.inf:
+        if (end := policy.call_limit if uncut else end) < math.inf:
             yield Span(f"attempt {attempt}", start, end)
+        if uncut:
+            return
 
 
 def _home(policy: Policy, budgets: Mapping[str, float]) -> str:

@@ -1,9 +1,11 @@
-"""Turn an error of ours that the handler let go into 502, 503 or 504."""
+"""Turn a failed call that the handler let go into 502, 503 or 504."""
 
 import sys
+import time
 
-from onbudget.core.deadline import RequestScope
-from onbudget.core.errors import status_for
+from onbudget.core.deadline import RequestScope, current_request
+from onbudget.core.errors import causes, response_behind, status_for
+from onbudget.core.wire import retry_after
 from onbudget.server.asgi import (
     DO_NOT_RETRY,
     VISIT,
@@ -23,12 +25,14 @@ _PROBLEMS = {
     503: ("dependency_unavailable", "A dependency cannot be called at the moment."),
     504: ("deadline", "The request ran out of time."),
 }
+LONGEST_RETRY_AFTER = 86400.0
 _FRAMEWORKS = ("asgiref.", "django.", "flask.", "litestar.", "starlette.")
 
 
 class FailureLayer:
     def __init__(self, app: App) -> None:
         self._app = app
+        _listen_to_frameworks()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]
@@ -47,25 +51,28 @@ class FailureLayer:
         try:
             await self._app(scope, receive, send_or_replace)
         except Exception as error:
-            status = status_for(error)
-            if status is None or (started and visit.failed_with is None):
+            if status_for(error) is None or (started and visit.failed_with is None):
                 raise
             if not started:
-                await _answer(scope, send, status)
+                await _answer(scope, send, error)
 
 
 async def _send_failure(scope: Scope, send: Send, start: Message) -> None:
     request: RequestScope = scope[VISIT].budget.deadline
-    if start["status"] == 500 and (status := _behind_the_500(request)):
-        await _answer(scope, send, status)
+    if start["status"] == 500 and (error := _behind_the_500(request)):
+        await _answer(scope, send, error)
     else:
         await send({**start, "headers": [*start.get("headers", ()), *_hint(request)]})
 
 
-async def _answer(scope: Scope, send: Send, status: int) -> None:
-    scope[VISIT].failed_with = status
+async def _answer(scope: Scope, send: Send, error: BaseException) -> None:
+    scope[VISIT].failed_with = status = status_for(error)
+    assert status is not None
+    response = next(filter(None, map(response_behind, causes(error))), None)
+    wait = retry_after(response[1].get, time.time()) if response and status == 503 else None
     hint = _hint(scope[VISIT].budget.deadline)
-    await send_problem(scope, send, status, *_PROBLEMS[status], headers=hint)
+    wait = None if wait is None else min(wait, LONGEST_RETRY_AFTER)
+    await send_problem(scope, send, status, *_PROBLEMS[status], retry_after=wait, headers=hint)
 
 
 def _hint(request: RequestScope) -> list[Header]:
@@ -73,16 +80,30 @@ def _hint(request: RequestScope) -> list[Header]:
     return [DO_NOT_RETRY] if spent else []
 
 
-def _behind_the_500(request: RequestScope) -> int | None:
-    """Our status, if a 500 is only the framework's way to report an error of ours.
+def _behind_the_500(request: RequestScope) -> BaseException | None:
+    """The failed call, if a 500 is only the framework's way to report one.
 
-    Some send it while they handle the error. Others catch the error first, and then the head of
-    its traceback shows that the framework caught it, and not the handler.
+    Some send it while they handle the error, and some announce the error with a signal. If the
+    app has a handler for all errors, the head of the traceback shows that the framework caught it.
     """
-    if status := status_for(sys.exception()):
-        return status
+    for error in (sys.exception(), request.unhandled):
+        # An `HTTPException(500)` is the app's own choice, whatever led to it.
+        if status_for(error) and getattr(error, "status_code", None) != 500:
+            return error
     for error in request.errors:
         caught = error.__traceback__
         if caught and caught.tb_frame.f_globals.get("__name__", "").startswith(_FRAMEWORKS):
-            return status_for(error)
+            return error if status_for(error) else None
     return None
+
+
+def _listen_to_frameworks() -> None:
+    """An app's framework is loaded by the time that the app is wrapped. We load none ourselves."""
+    for module in ("django.core.signals", "flask.signals", "quart.signals"):
+        if signals := sys.modules.get(module):
+            signals.got_request_exception.connect(_note_unhandled)
+
+
+def _note_unhandled(sender: object, exception: BaseException | None = None, **_: object) -> None:
+    if request := current_request():
+        request.unhandled = exception or sys.exception()

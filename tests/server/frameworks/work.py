@@ -18,6 +18,13 @@ broken = onbudget.Client(transport=httpx2.MockTransport(refuse), policy=onbudget
 def blocking(action, body):
     if action == "broken":
         broken.get("http://stock")
+    if action == "busy":
+        httpx2.Response(429, request=httpx2.Request("GET", "http://stock")).raise_for_status()
+    if action == "wrapped":
+        try:
+            broken.get("http://stock")
+        except httpx2.ConnectError as error:
+            raise RuntimeError("an SDK's own error") from error
     if action == "bug":
         try:
             broken.get("http://stock")

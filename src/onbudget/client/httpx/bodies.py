@@ -12,6 +12,14 @@ from onbudget.core.attempt import Attempt
 _SMALL = 64 * 1024
 
 
+def duplicate(original: httpx2.Request) -> httpx2.Request:
+    """A copy with headers of its own. `copy.copy` would lose the body."""
+    request = httpx2.Request.__new__(httpx2.Request)
+    vars(request).update(vars(original))
+    request.headers = httpx2.Headers(original.headers)
+    return request
+
+
 class Upload:
     """A body that takes time to send, or that needs care before it is sent again."""
 
@@ -44,11 +52,13 @@ class Upload:
             return "seekable"
         return "once"
 
-    def stream_for(self, attempt: Attempt, *, blocking: bool) -> Any:
+    def rewind(self) -> None:
         if self._rewind is not None:
             file, start = self._rewind
             file.seek(start)
             self._stream._is_stream_consumed = False
+
+    def stream_for(self, attempt: Attempt, *, blocking: bool) -> Any:
         if blocking:
             fits = isinstance(self._stream, httpx2.SyncByteStream)
             return _Blocking(self, attempt) if fits else self._stream
@@ -63,6 +73,7 @@ class _Sending:
         self._upload, self._attempt = upload, attempt
 
     def _begin(self) -> Any:
+        self._upload.rewind()  # Here, since the pool sends a refused HTTP/2 stream again.
         self._upload.touched = True
         self._attempt.enter("send")
         return self._upload._stream

@@ -2,25 +2,34 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Unpack
 
 import httpx2
 
+# From their own module, so that a test which has replaced `httpx2.Client` cannot become our base.
+from httpx2._client import AsyncClient as AsyncBase
+from httpx2._client import Client as Base
+from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
+
 from onbudget.client.drivers import refuse_hedge, run_async, run_sync
 from onbudget.client.exchange import Caller, Journey, checked
+from onbudget.client.httpx.auth import RenewableAuth
 from onbudget.client.httpx.exchanges import UNWRITTEN, AsyncExchange, BlockingExchange, origin
 from onbudget.client.httpx.options import POLICY, ClientOptions, takes_policy, verb
 from onbudget.core.alarms import Clock, alarms
 from onbudget.core.errors import ConfigError
-from onbudget.core.policy import Policy, Pool, outlasting
+from onbudget.core.policy import Policy, Pool
 
 # httpx2 passes nothing but the request from `send` down to each hop, and auth may swap that.
 _journey: ContextVar[Journey] = ContextVar("onbudget.journey")
 
 
 class _Common:
+    auth: httpx2.Auth | None
     follow_redirects: bool
+    _transport_for_url: Callable[[httpx2.URL], Any]
 
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
         pool = options.pop("pool", None)
@@ -31,6 +40,12 @@ class _Common:
             _from_limits(options["limits"]) if "limits" in options else pool or Pool()
         )
         super().__init__(**{"timeout": UNWRITTEN, **options})
+        self._users_pools = []
+        for transport in (options.get("transport"), *(options.get("mounts") or {}).values()):
+            if isinstance(transport, HTTPTransport | AsyncHTTPTransport):
+                from onbudget.client.httpx.pools import UsersPool
+
+                self._users_pools.append(UsersPool(transport._pool))
 
     @property
     def policy(self) -> Policy:
@@ -41,14 +56,22 @@ class _Common:
     ) -> Journey:
         self._set_timeout(request)  # type: ignore[attr-defined]
         policy = checked(policy or request.extensions.get(POLICY, self._caller.policy))
-        limits = [each for each in request.extensions["timeout"].values() if each is not UNWRITTEN]
-        if limits:
-            policy = outlasting(policy, max(math.inf if each is None else each for each in limits))
         follows = options.get("follow_redirects")
         follows = follows if isinstance(follows, bool) else self.follow_redirects
         streamed = options.get("stream", False)
         journey = Journey(self._caller, policy, clock, streamed=streamed, follows=follows)
         journey.home = origin(request.url)  # The first hop may be auth's, to fetch a token.
+        timeouts = request.extensions["timeout"]
+        if limits := [each for each in timeouts.values() if each is not UNWRITTEN]:
+            read = timeouts.get("read")
+            longest = max(math.inf if each is None else each for each in limits)
+            journey.outlast(longest, None if read is UNWRITTEN else read)
+        auth = options.get("auth", httpx2.USE_CLIENT_DEFAULT)
+        if (auth := self.auth if auth is httpx2.USE_CLIENT_DEFAULT else auth) is not None:
+            journey.auth = RenewableAuth.around(auth)
+            options["auth"] = journey.auth or auth
+        for pool in self._users_pools:
+            pool.leave_parents_connections()
         return journey
 
 
@@ -68,7 +91,7 @@ def _from_limits(limits: httpx2.Limits) -> Pool:
     )
 
 
-class AsyncClient(_Common, httpx2.AsyncClient):
+class AsyncClient(_Common, AsyncBase):
     """`httpx2.AsyncClient`, with every call kept inside a policy and the current deadline.
 
     Args:
@@ -78,18 +101,20 @@ class AsyncClient(_Common, httpx2.AsyncClient):
         options: httpx2's own.
     """
 
-    build_request = takes_policy(httpx2.AsyncClient.build_request)
-    request = takes_policy(httpx2.AsyncClient.request)
-    stream = takes_policy(httpx2.AsyncClient.stream)
-    sse = takes_policy(httpx2.AsyncClient.sse)
-    get = verb(httpx2.AsyncClient.get)  # type: ignore[assignment]
-    head = verb(httpx2.AsyncClient.head)  # type: ignore[assignment]
-    options = verb(httpx2.AsyncClient.options)  # type: ignore[assignment]
-    query = verb(httpx2.AsyncClient.query)  # type: ignore[assignment]
-    post = verb(httpx2.AsyncClient.post)  # type: ignore[assignment]
-    put = verb(httpx2.AsyncClient.put)  # type: ignore[assignment]
-    patch = verb(httpx2.AsyncClient.patch)  # type: ignore[assignment]
-    delete = verb(httpx2.AsyncClient.delete)  # type: ignore[assignment]
+    _own_transports: tuple[object, ...] = ()
+
+    build_request = takes_policy(AsyncBase.build_request)
+    request = takes_policy(AsyncBase.request)
+    stream = takes_policy(AsyncBase.stream)
+    sse = takes_policy(AsyncBase.sse)
+    get = verb(AsyncBase.get)  # type: ignore[assignment]
+    head = verb(AsyncBase.head)  # type: ignore[assignment]
+    options = verb(AsyncBase.options)  # type: ignore[assignment]
+    query = verb(AsyncBase.query)  # type: ignore[assignment]
+    post = verb(AsyncBase.post)  # type: ignore[assignment]
+    put = verb(AsyncBase.put)  # type: ignore[assignment]
+    patch = verb(AsyncBase.patch)  # type: ignore[assignment]
+    delete = verb(AsyncBase.delete)  # type: ignore[assignment]
 
     async def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
@@ -104,6 +129,10 @@ class AsyncClient(_Common, httpx2.AsyncClient):
         exchange = AsyncExchange(self, _journey.get(), request)
         return await run_async(exchange.call, exchange, alarms())
 
+    def _is_foreign(self, url: httpx2.URL) -> bool:
+        """Whether the sockets that serve `url` are out of our reach."""
+        return self._transport_for_url(url) not in self._own_transports
+
     def _init_transport(self, *args: Any, **options: Any) -> httpx2.AsyncBaseTransport:
         return options.get("transport") or self._pooled(super()._init_transport(*args, **options))
 
@@ -114,6 +143,7 @@ class AsyncClient(_Common, httpx2.AsyncClient):
         from onbudget.client.httpx.pools import AsyncPool
 
         transport._pool = AsyncPool(transport._pool, self._pool_limits)
+        self._own_transports += (transport,)
         return transport  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
@@ -125,30 +155,25 @@ class AsyncClient(_Common, httpx2.AsyncClient):
         await self._caller.aclose()
 
 
-class Client(_Common, httpx2.Client):
+class Client(_Common, Base):
     """`httpx2.Client`, with the arguments and the rules of `AsyncClient`. It cannot hedge."""
 
-    build_request = takes_policy(httpx2.Client.build_request)
-    request = takes_policy(httpx2.Client.request)
-    stream = takes_policy(httpx2.Client.stream)
-    sse = takes_policy(httpx2.Client.sse)
-    get = verb(httpx2.Client.get)  # type: ignore[assignment]
-    head = verb(httpx2.Client.head)  # type: ignore[assignment]
-    options = verb(httpx2.Client.options)  # type: ignore[assignment]
-    query = verb(httpx2.Client.query)  # type: ignore[assignment]
-    post = verb(httpx2.Client.post)  # type: ignore[assignment]
-    put = verb(httpx2.Client.put)  # type: ignore[assignment]
-    patch = verb(httpx2.Client.patch)  # type: ignore[assignment]
-    delete = verb(httpx2.Client.delete)  # type: ignore[assignment]
+    build_request = takes_policy(Base.build_request)
+    request = takes_policy(Base.request)
+    stream = takes_policy(Base.stream)
+    sse = takes_policy(Base.sse)
+    get = verb(Base.get)  # type: ignore[assignment]
+    head = verb(Base.head)  # type: ignore[assignment]
+    options = verb(Base.options)  # type: ignore[assignment]
+    query = verb(Base.query)  # type: ignore[assignment]
+    post = verb(Base.post)  # type: ignore[assignment]
+    put = verb(Base.put)  # type: ignore[assignment]
+    patch = verb(Base.patch)  # type: ignore[assignment]
+    delete = verb(Base.delete)  # type: ignore[assignment]
 
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
-        from onbudget.client.httpx.pools import bound_by_deadlines
-
         super().__init__(**options)
         refuse_hedge(self.policy)
-        for transport in (options.get("transport"), *(options.get("mounts") or {}).values()):
-            if isinstance(transport, httpx2.HTTPTransport):
-                bound_by_deadlines(transport._pool)
 
     def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
@@ -164,6 +189,9 @@ class Client(_Common, httpx2.Client):
     def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
         exchange = BlockingExchange(self, _journey.get(), request)
         return run_sync(exchange.call, exchange)
+
+    def _is_foreign(self, url: httpx2.URL) -> bool:
+        return not isinstance(self._transport_for_url(url), HTTPTransport)
 
     def _init_transport(self, *args: Any, **options: Any) -> httpx2.BaseTransport:
         return options.get("transport") or self._pooled(super()._init_transport(*args, **options))

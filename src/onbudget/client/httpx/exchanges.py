@@ -1,18 +1,19 @@
 """One attempt through httpx2, and what its errors mean."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import httpx2
+from httpx2._client import AsyncClient, Client
 
 from onbudget.client import blocking
 from onbudget.client.exchange import Exchange, Journey, flight
-from onbudget.client.httpx.bodies import Upload
+from onbudget.client.httpx.bodies import Upload, duplicate
 from onbudget.client.work import AsyncWork, OwnErrors, SyncWork
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.errors import Error
-from onbudget.core.wire import KEY_NAME
+from onbudget.core.wire import KEY_NAME, Header
 
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
@@ -49,18 +50,28 @@ class _Exchange(Exchange[httpx2.Response]):
     def _prepare(self, attempt: Attempt, *, blocking: bool) -> httpx2.Request:
         """The attempt's own copy, so that nothing of ours stays on the user's request."""
         original = self._request
-        request = httpx2.Request.__new__(httpx2.Request)
-        vars(request).update(vars(original))
-        request.headers = httpx2.Headers(original.headers)
+        request = duplicate(original)
         self.stamp(request.headers, attempt)
         asked = original.extensions.get("timeout", {})
         timeouts = {phase: limit for phase, limit in asked.items() if limit is not UNWRITTEN}
-        if timeouts.get("connect") is None:
-            timeouts["connect"] = self.call.policy.connect_timeout
+        if timeouts.get("connect") is None and self._client._is_foreign(request.url):
+            timeouts["connect"] = self.call.opening_timeout(
+                attempt, self.call.policy.connect_timeout
+            )
         request.extensions = {**original.extensions, "timeout": timeouts}
         if self._upload is not None:
             request.stream = self._upload.stream_for(attempt, blocking=blocking)
         return request
+
+    def _signs_again(self) -> bool:
+        if (auth := self.journey.auth) is None or not auth.signed(self._request):
+            return False
+        if self._upload is not None:
+            self._upload.rewind()  # A signature may cover the body.
+        return True
+
+    def _replace(self, request: httpx2.Request) -> None:
+        self._request, self._upload = request, Upload.of(request)
 
     def _hand_over(self, request: httpx2.Request) -> None:
         """The body that the user streams has httpx2's timeouts, and none of ours."""
@@ -70,15 +81,20 @@ class _Exchange(Exchange[httpx2.Response]):
     def url(self) -> str:
         return str(self._request.url)
 
-    def head(self, response: httpx2.Response) -> tuple[int, Callable[[str], str | None]]:
+    def head(self, response: httpx2.Response) -> tuple[int, Header]:
         return response.status_code, response.headers.get
 
     def failure(self, error: Exception) -> Failure | None:
         if not isinstance(error, _BROKEN):
             return None
+        sent = not isinstance(error, _UNSENT) or bool(self._upload and self._upload.touched)
+        if isinstance(error, httpx2.RemoteProtocolError):
+            from onbudget.client.httpx.negotiation import NotProcessed
+
+            sent = not isinstance(error.__cause__, NotProcessed)
         return Failure(
             type(error).__name__,
-            sent=not isinstance(error, _UNSENT) or bool(self._upload and self._upload.touched),
+            sent=sent,
             timed_out=isinstance(error, httpx2.TimeoutException),
             counts=not isinstance(error, httpx2.PoolTimeout),
         )
@@ -96,7 +112,7 @@ class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
         request = self._prepare(attempt, blocking=False)
         token = flight.set((self.call, attempt))
         try:
-            response = await httpx2.AsyncClient._send_single_request(self._client, request)
+            response = await AsyncClient._send_single_request(self._client, request)
         finally:
             flight.reset(token)
         if self.journey.reads_body(response.status_code):
@@ -113,6 +129,10 @@ class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
     async def discard(self, result: httpx2.Response) -> None:
         await result.aclose()
 
+    async def renew(self) -> None:
+        if self._signs_again():
+            self._replace(await self.journey.auth.asign_again(self._client, self._request))
+
 
 class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
     __slots__ = ()
@@ -120,13 +140,13 @@ class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
     def send(self, attempt: Attempt) -> httpx2.Response:
         request = self._prepare(attempt, blocking=True)
         timeouts = request.extensions["timeout"]
-        foreign = not isinstance(self._client._transport_for_url(request.url), httpx2.HTTPTransport)
+        foreign = self._client._is_foreign(request.url)
         token = flight.set((self.call, attempt))
         try:
             if foreign:  # Its sockets are out of our reach, so it is told the time left.
                 for phase in ("connect", "read", "write", "pool"):
                     timeouts[phase] = _allowance(timeouts.get(phase))
-            response = httpx2.Client._send_single_request(self._client, request)
+            response = Client._send_single_request(self._client, request)
             if not self.journey.reads_body(response.status_code):
                 self._hand_over(request)
                 return response
@@ -144,6 +164,10 @@ class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
 
     def discard(self, result: httpx2.Response) -> None:
         result.close()
+
+    def renew(self) -> None:
+        if self._signs_again():
+            self._replace(self.journey.auth.sign_again(self._client, self._request))
 
 
 def _allowance(timeout: float | None) -> float | None:

@@ -57,19 +57,33 @@ class Verb(Protocol[R_co]):
 
 
 def takes_policy(method: Callable[..., R]) -> Callable[..., R]:
-    """Add `policy=` to one of httpx2's request methods."""
-
-    def call(*args: Any, policy: Policy | None = None, **options: Any) -> Any:
-        if policy is not None:
-            options["extensions"] = {**(options.get("extensions") or {}), POLICY: checked(policy)}
-        return method(*args, **options)
-
-    async def call_async(*args: Any, **options: Any) -> Any:
-        return await call(*args, **options)
-
-    wrapper: Callable[..., Any] = call_async if inspect.iscoroutinefunction(method) else call
-    return functools.wraps(method)(wrapper)
+    """Add `policy=` to the request method of httpx2 that the class attribute is named after."""
+    return cast(Callable[..., R], _Override(method))
 
 
 def verb(method: Callable[..., R]) -> Verb[R]:
-    return cast(Verb[R], takes_policy(method))
+    return cast(Verb[R], _Override(method))
+
+
+class _Override:
+    """Puts a function in its own place. That one looks up httpx2's method at each call, as any
+    subclass does, so `mock.patch` reaches it, and only while the patch lasts."""
+
+    def __init__(self, method: object) -> None:
+        self._method = method
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        def call(client: Any, /, *args: Any, policy: Policy | None = None, **options: Any) -> Any:
+            if policy is not None:
+                extensions = options.get("extensions") or {}
+                options["extensions"] = {**extensions, POLICY: checked(policy)}
+            return getattr(super(owner, client), name)(*args, **options)
+
+        async def call_async(*args: Any, **options: Any) -> Any:
+            return await call(*args, **options)
+
+        awaited = hasattr(owner, "aclose") and name not in ("build_request", "sse", "stream")
+        wrapper: Any = call_async if awaited else call
+        if inspect.isfunction(self._method) and self._method.__module__.startswith("httpx2"):
+            functools.update_wrapper(wrapper, self._method)
+        setattr(owner, name, wrapper)

@@ -2,6 +2,7 @@
 for a host. That one still makes the connections, so TLS options and proxies all apply."""
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -13,7 +14,14 @@ from typing import Any, Generic, Self
 import httpcore2
 
 from onbudget.client import blocking
-from onbudget.client.exchange import enter
+from onbudget.client.exchange import (
+    connected_to,
+    enter,
+    flight,
+    replaces_connection,
+    reusable_since,
+)
+from onbudget.client.httpx.negotiation import AsyncNegotiation, BlockingNegotiation
 from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
 from onbudget.client.pool import C, Ledger, Slot, Ticket, keepalive_options
 from onbudget.core.alarms import alarms
@@ -27,8 +35,25 @@ def _host(request: httpcore2.Request) -> Hashable:
     return url.scheme, url.host, url.port
 
 
-def _create(maker: Any, url: httpcore2.URL) -> Any:
-    return maker.create_connection(url.origin)
+def _create(maker: Any, url: httpcore2.URL, negotiation: Callable[..., Any]) -> Any:
+    connection = maker.create_connection(url.origin)
+    if not maker._http2:
+        return connection
+    if url.scheme in (b"https", b"wss"):
+        return negotiation(connection, cleartext=False)
+    direct = type(maker) in (httpcore2.AsyncConnectionPool, httpcore2.ConnectionPool)
+    known = direct and not (maker._proxy or maker._http1)  # Without TLS nothing is negotiated.
+    return negotiation(connection, cleartext=True) if known else connection
+
+
+def _max_streams(connection: Any) -> int | None:
+    return connection.max_streams() if isinstance(connection, AsyncNegotiation) else 1
+
+
+def _note_address(slot: Slot[Any]) -> None:
+    """A new connection tells the attempt its address. A slot keeps it for later attempts."""
+    if slot.address is None and (in_flight := flight.get()):
+        slot.address = in_flight[1].address
 
 
 def _pool_timeout(request: httpcore2.Request) -> float | None:
@@ -58,23 +83,25 @@ class AsyncPool:
         maker._network_backend = AsyncSockets()
         maker._socket_options = keepalive_options(limits)
         self._maker, self._limits = maker, limits
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._owner: tuple[int, asyncio.AbstractEventLoop] | None = None
 
     @property
     def _ledger(self) -> Ledger[httpcore2.AsyncConnectionInterface]:
         # A client made at import may outlive an event loop, whose connections are then useless.
-        if self._loop is not asyncio.get_running_loop():
-            self._loop = asyncio.get_running_loop()
+        if self._owner != (owner := (os.getpid(), asyncio.get_running_loop())):
+            self._owner = owner
             self._books = Ledger[httpcore2.AsyncConnectionInterface](
-                self._limits, alarms().clock, multiplex=True
+                self._limits, alarms().clock, _max_streams if self._maker._http2 else None
             )
         return self._books
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
         ledger = self._ledger
-        create = partial(_create, self._maker, request.url)
+        create = partial(_create, self._maker, request.url, AsyncNegotiation)
         while True:
-            slot = ledger.take(_host(request), create) or await self._wait(request, create)
+            slot = ledger.take(_host(request), create, reusable_since())
+            slot = slot or await self._wait(request, create)
+            connected_to(slot.address)
             try:
                 if ledger.to_close:
                     await _aclose(ledger)
@@ -86,7 +113,7 @@ class AsyncPool:
                 await _aclose(ledger)
                 raise
             else:
-                response.stream = _AsyncBody(response.stream, ledger, slot)
+                response.stream = _AsyncBody(response, ledger, slot)
                 return response
 
     async def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
@@ -110,7 +137,7 @@ class AsyncPool:
 
 class BlockingPool:
     def __init__(self, maker: httpcore2.ConnectionPool, limits: Pool) -> None:
-        bound_by_deadlines(maker)
+        maker._network_backend = BlockingSockets(maker._network_backend)
         maker._socket_options = keepalive_options(limits)
         self._maker, self._limits = maker, limits
         self._ledgers: dict[int, Ledger[httpcore2.ConnectionInterface]] = {}
@@ -120,14 +147,16 @@ class BlockingPool:
         # A forked worker must not talk over its parent's sockets. Nor do threads share an HTTP/2
         # connection: one would wait for another's read with no regard to its own deadline.
         return self._ledgers.get(process := os.getpid()) or self._ledgers.setdefault(
-            process, Ledger(self._limits, time.monotonic, multiplex=False)
+            process, Ledger(self._limits, time.monotonic)
         )
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
         ledger = self._ledger
-        create = partial(_create, self._maker, request.url)
+        create = partial(_create, self._maker, request.url, BlockingNegotiation)
         while True:
-            slot = ledger.take(_host(request), create) or self._wait(request, create)
+            slot = ledger.take(_host(request), create, reusable_since())
+            slot = slot or self._wait(request, create)
+            connected_to(slot.address)
             try:
                 _close(ledger)
                 response = slot.connection.handle_request(request)
@@ -137,7 +166,7 @@ class BlockingPool:
                 if not isinstance(error, httpcore2.ConnectionNotAvailable):
                     raise
             else:
-                response.stream = _BlockingBody(response.stream, ledger, slot)
+                response.stream = _BlockingBody(response, ledger, slot)
                 return response
 
     def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
@@ -163,9 +192,21 @@ class BlockingPool:
         self.close()
 
 
-def bound_by_deadlines(pool: httpcore2.ConnectionPool) -> None:
-    if not isinstance(pool._network_backend, BlockingSockets):
-        pool._network_backend = BlockingSockets(pool._network_backend)
+class UsersPool:
+    """The pool inside an `HTTPTransport` or `AsyncHTTPTransport` that the user made."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        vars(pool).setdefault("onbudget_process", os.getpid())
+        pool._retries = 0  # Its own would multiply ours, and its pauses know of no deadline.
+        blocks = isinstance(pool, httpcore2.ConnectionPool)
+        if blocks and not isinstance(pool._network_backend, BlockingSockets):
+            pool._network_backend = BlockingSockets(pool._network_backend)
+
+    def leave_parents_connections(self) -> None:
+        if self._pool.onbudget_process != os.getpid():
+            self._pool._connections, self._pool._requests = [], []
+            self._pool.onbudget_process = os.getpid()
 
 
 async def _aclose(ledger: Ledger[httpcore2.AsyncConnectionInterface]) -> None:
@@ -184,8 +225,12 @@ def _close(ledger: Ledger[httpcore2.ConnectionInterface]) -> None:
 class _Body(Generic[C]):
     """A response's body, which holds its connection's slot until it is closed."""
 
-    def __init__(self, stream: Any, ledger: Ledger[C], slot: Slot[C]) -> None:
-        self._stream, self._ledger = stream, ledger
+    def __init__(self, response: httpcore2.Response, ledger: Ledger[C], slot: Slot[C]) -> None:
+        _note_address(slot)
+        if replaces_connection(response.status):
+            slot.retires = -math.inf
+        self._stream: Any = response.stream
+        self._ledger = ledger
         self._slot: Slot[C] | None = slot
         self._read_through = False
 

@@ -1,14 +1,19 @@
 """httpcore2's sockets, with a TLS timeout of their own and, when they block, a true deadline."""
 
+import asyncio
+import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
 
 import httpcore2
 
 from onbudget.client import blocking
-from onbudget.client.exchange import enter, flight
+from onbudget.client.exchange import connected_to, enter, flight, opening_timeout
+
+NEXT_ADDRESS_AFTER = 0.25
+"""How long one chosen address is dialled before the next, as in Happy Eyeballs (RFC 8305)."""
 
 
 @contextmanager
@@ -24,27 +29,50 @@ def _connecting() -> Iterator[None]:
     enter("headers")
 
 
-def _tls_timeout(connect_timeout: float | None) -> float | None:
+def _timeout(written: float | None, step: Literal["connect", "tls"]) -> float | None:
     """The policy's, unless the user gave httpx2 a connect timeout, which covers TLS there."""
-    in_flight = flight.get()
-    if in_flight and connect_timeout == in_flight[0].policy.connect_timeout:
-        return in_flight[0].policy.tls_timeout
-    return connect_timeout
+    return opening_timeout(step) if written is None else written
 
 
 class AsyncSockets(httpcore2.AnyIOBackend):
-    async def connect_tcp(self, *args: Any, **kwargs: Any) -> httpcore2.AsyncNetworkStream:
+    async def connect_tcp(
+        self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
+    ) -> httpcore2.AsyncNetworkStream:
+        dial = super().connect_tcp
         with _connecting():
-            stream = await super().connect_tcp(*args, **kwargs)
+            async with asyncio.timeout(_timeout(timeout, "connect")):
+                stream = await _avoiding_failed_addresses(
+                    host, port, lambda place, allowed: dial(place, port, allowed, *args, **kwargs)
+                )
+        with suppress(OSError, TypeError):  # The server has hung up already.
+            connected_to(stream.get_extra_info("server_addr")[0])
         start_tls = stream.start_tls
 
         async def timed(ssl_context: Any, server_hostname: Any = None, timeout: Any = None) -> Any:
             with _connecting():
-                return await start_tls(ssl_context, server_hostname, _tls_timeout(timeout))
+                return await start_tls(ssl_context, server_hostname, _timeout(timeout, "tls"))
 
         # One method is replaced, since a wrapper round the stream would tax every read.
         stream.start_tls = timed  # type: ignore[method-assign]
         return stream
+
+
+async def _avoiding_failed_addresses(
+    host: str,
+    port: int,
+    dial: Callable[[str, float | None], Awaitable[httpcore2.AsyncNetworkStream]],
+) -> httpcore2.AsyncNetworkStream:
+    """Given a name, httpcore2 nearly always connects to its first address."""
+    in_flight = flight.get()
+    if in_flight and (replicas := in_flight[0].dependency.replicas).any_failed:
+        answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found = dict.fromkeys(str(answer[4][0]) for answer in answers)
+        for address in replicas.best_first(found)[:3] if len(found) > 1 else ():
+            try:
+                return await dial(address, NEXT_ADDRESS_AFTER)
+            except (httpcore2.ConnectError, httpcore2.ConnectTimeout):
+                replicas.unreachable(address, in_flight[0].clock())
+    return await dial(host, None)
 
 
 class BlockingSockets(httpcore2.NetworkBackend):
@@ -58,13 +86,13 @@ class BlockingSockets(httpcore2.NetworkBackend):
             return self._inner.connect_tcp(address, port, allowed, *args, **kwargs)
 
         with _connecting():
-            return _BlockingStream(blocking.connect(host, port, timeout, dial))
+            return _BlockingStream(blocking.connect(host, port, _timeout(timeout, "connect"), dial))
 
     def connect_unix_socket(
         self, path: str, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore2.NetworkStream:
         with _connecting():
-            allowed = blocking.allowance(timeout)
+            allowed = blocking.allowance(_timeout(timeout, "connect"))
             return _BlockingStream(self._inner.connect_unix_socket(path, allowed, *args, **kwargs))
 
 
@@ -95,7 +123,7 @@ class _BlockingStream(httpcore2.NetworkStream):
     ) -> httpcore2.NetworkStream:
         with _connecting():
             try:
-                allowed = blocking.allowance(_tls_timeout(timeout))
+                allowed = blocking.allowance(_timeout(timeout, "tls"))
             except TimeoutError:
                 self.close()
                 raise

@@ -1,9 +1,10 @@
 """A requests session that puts the rules round each hop."""
 
+import math
 import queue
 import time
-from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
@@ -25,14 +26,15 @@ from onbudget.client.exchange import (
     flight,
     seekable,
 )
-from onbudget.client.requests.sockets import bound_by_deadlines, connect_and_read
+from onbudget.client.requests.auth import Signer
+from onbudget.client.requests.pools import adopt, before_sending
 from onbudget.client.work import OwnErrors, SyncWork
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.dependency import Dependency
 from onbudget.core.errors import Error
-from onbudget.core.policy import Policy, Pool, outlasting
-from onbudget.core.wire import KEY_HEADER
+from onbudget.core.policy import Policy, Pool
+from onbudget.core.wire import KEY_HEADER, Header
 
 _BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
@@ -40,7 +42,21 @@ _BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.Chunk
 _journey: ContextVar[Journey | None] = ContextVar("onbudget.journey", default=None)
 
 
-class Session(requests.Session):
+def _connect_and_read(timeout: Any) -> tuple[float | None, float | None] | None:
+    """The two limits in any of the forms that `timeout=` takes. `None` if it is not valid, which
+    is for the adapter to report."""
+    if isinstance(timeout, urllib3.Timeout):
+        (timeout := timeout.clone()).start_connect()  # Or it cannot say what its total leaves.
+        connect, read = timeout.connect_timeout, timeout.read_timeout
+        numbers = [each if isinstance(each, int | float) else None for each in (connect, read)]
+        timeout = tuple(each and round(each, 3) for each in numbers)
+    pair = timeout if isinstance(timeout, tuple) else (timeout, timeout)
+    valid = all(each is None or (isinstance(each, int | float) and each > 0) for each in pair)
+    return pair if valid and len(pair) == 2 else None
+
+
+# From its own module, so that a test which has replaced `requests.Session` cannot become our base.
+class Session(requests.sessions.Session):
     """`requests.Session`, with the arguments and the rules of `onbudget.Client`."""
 
     def __init__(
@@ -73,10 +89,14 @@ class Session(requests.Session):
         finally:
             _journey.reset(token)
 
+    def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
+        return super().prepare_request(Signer.put_on(request, self.auth))
+
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         journey = _journey.get()
         if journey is None or journey.caller is not self._caller:
             journey = self._set_out(None, options)
+        journey.auth = journey.auth or Signer.of(request)
         token = _journey.set(journey)
         try:
             return super().send(request, **options)
@@ -86,16 +106,17 @@ class Session(requests.Session):
     def _set_out(self, policy: Policy | None, options: dict[str, Any]) -> Journey:
         policy = self._caller.policy if policy is None else checked(policy)
         refuse_hedge(policy)
-        if written := [limit for limit in connect_and_read(options.get("timeout")) if limit]:
-            policy = outlasting(policy, max(written))
         streamed = self.stream if options.get("stream") is None else options["stream"]
         # requests reads the body of a redirect even when it does not follow it.
-        return Journey(self._caller, policy, time.monotonic, streamed=streamed, follows=True)
+        journey = Journey(self._caller, policy, time.monotonic, streamed=streamed, follows=True)
+        if "timeout" in options and (limits := _connect_and_read(options["timeout"])):
+            journey.outlast(max(limits[0] or 0, limits[1] or math.inf), limits[1])
+        return journey
 
     def get_adapter(self, url: str) -> BaseAdapter:
         adapter, journey = super().get_adapter(url), _journey.get()
         if isinstance(adapter, HTTPAdapter):
-            bound_by_deadlines(adapter, self._limits)
+            adopt(adapter, self._limits)
         return adapter if journey is None else _Governed(adapter, journey, self._rooms)
 
     def close(self) -> None:
@@ -141,7 +162,7 @@ class _Governed(BaseAdapter):
 
 
 class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
-    __slots__ = ("_adapter", "_options", "_request", "_rooms", "_start", "_timeout")
+    __slots__ = ("_adapter", "_options", "_request", "_rooms", "_start")
     errors = OwnErrors.of(
         requests.ReadTimeout, requests.ConnectTimeout, requests.Timeout, requests.ConnectionError
     )
@@ -156,7 +177,6 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
     ) -> None:
         self._request, self._adapter, self._options = request, adapter, options
         self._rooms = rooms
-        self._timeout = connect_and_read(options.get("timeout"))
         self._start = request.body.tell() if seekable(request.body) else None
         kind: Body = "once" if self._start is None else "seekable"
         if isinstance(request.body, bytes | str | None):
@@ -170,17 +190,16 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         request: Any = requests.PreparedRequest.__new__(type(self._request))
         vars(request).update(vars(self._request), headers=self._request.headers.copy())
         self.stamp(request.headers, attempt)
-        if self._start is not None:
+        if self._start is not None and seekable(request.body):
             request.body.seek(self._start)
-        connect, read = self._timeout
-        timeout = min(connect or self.call.policy.connect_timeout, 1e6), read
         token, room = flight.set((self.call, attempt)), None
+        hook = before_sending.set(partial(self._follow_adapter, request, attempt))
         try:
             room = self._rooms.enter(self.call.dependency)
+            options = self._options
             if not isinstance(self._adapter, HTTPAdapter):  # Its sockets are out of our reach.
-                timeout = blocking.allowance(timeout[0]) or 0, blocking.allowance(read)
-            self._options["timeout"] = timeout
-            response = self._adapter.send(request, **self._options)
+                options = options | {"timeout": self._time_left(attempt)}
+            response = self._adapter.send(request, **options)
             if self.journey.reads_body(response.status_code):
                 attempt.enter("body")
                 try:
@@ -190,9 +209,35 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
                     raise
             return response
         finally:
+            before_sending.reset(hook)
             flight.reset(token)
             if room is not None:
                 room.put(None)
+
+    def _time_left(self, attempt: Attempt) -> Any:
+        timeout = self._options.get("timeout")
+        if (limits := _connect_and_read(timeout)) is None:
+            return timeout
+        connect = self.call.opening_timeout(attempt, limits[0] or self.call.policy.connect_timeout)
+        return blocking.allowance(connect), blocking.allowance(limits[1])
+
+    def _follow_adapter(self, request: Any, attempt: Attempt, timeout: Any) -> None:
+        """An adapter may fill in a timeout of its own. That too comes before our defaults."""
+        limits = _connect_and_read(timeout)
+        if limits is None or limits[1] is None:
+            return
+        self.journey.outlast(max(limits[0] or 0, limits[1]), limits[1])
+        self.call.library_timeout = limits[1]
+        if self.journey.policy.call_limit > self.call.policy.call_limit:
+            self.call.extend(self.journey.policy)
+            self.stamp(request.headers, attempt)
+
+    def renew(self) -> None:
+        signer: Signer | None = self.journey.auth
+        if signer is not None and signer.signs(self._request):
+            if self._start is not None and seekable(self._request.body):
+                self._request.body.seek(self._start)  # A signature may cover the body.
+            self._request = signer.sign_again(self._request)
 
     def discard(self, result: requests.Response) -> None:
         result.close()
@@ -200,7 +245,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
     def url(self) -> str:
         return str(self._request.url)
 
-    def head(self, response: requests.Response) -> tuple[int, Callable[[str], str | None]]:
+    def head(self, response: requests.Response) -> tuple[int, Header]:
         return response.status_code, response.headers.get
 
     def failure(self, error: Exception) -> Failure | None:

@@ -3,48 +3,35 @@
 import functools
 import http.client
 import io
+import math
+import os
 import socket
 import time
-from typing import Any
-
-import urllib3
-from requests.adapters import HTTPAdapter
+from typing import TYPE_CHECKING, Any
 
 from onbudget.client import blocking
-from onbudget.client.exchange import enter, flight
+from onbudget.client.exchange import (
+    connected_to,
+    enter,
+    flight,
+    opening_timeout,
+    replaces_connection,
+    reusable_since,
+)
 from onbudget.client.pool import keepalive_options
 from onbudget.core.policy import Pool
 
-
-def connect_and_read(timeout: Any) -> tuple[float | None, float | None]:
-    """The two numbers in any of the forms that `timeout=` takes."""
-    if isinstance(timeout, urllib3.Timeout):
-        timeout = timeout.connect_timeout, timeout.read_timeout
-    connect, read = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-    return (
-        connect if isinstance(connect, int | float) else None,
-        read if isinstance(read, int | float) else None,
-    )
-
-
-def bound_by_deadlines(adapter: HTTPAdapter, limits: Pool) -> None:
-    """Give an adapter our connections, whether it is ours or one that the user mounted."""
-    if "get_connection_with_tls_context" in vars(adapter):
-        return
-    find_pool = adapter.get_connection_with_tls_context
-
-    def find_and_adopt(*args: Any, **options: Any) -> Any:
-        pool: Any = find_pool(*args, **options)
-        if not issubclass(base := pool.ConnectionCls, _Connection):
-            pool.ConnectionCls = _with_deadlines(base, limits)
-        return pool
-
-    adapter.get_connection_with_tls_context = find_and_adopt  # type: ignore[method-assign]
+if TYPE_CHECKING:
+    from urllib3.connection import HTTPConnection as _Base
+else:
+    _Base = object  # The real base is whichever class the pool would have used.
 
 
 @functools.lru_cache(maxsize=32)
-def _with_deadlines(base: type, limits: Pool) -> type:
-    return type(base.__name__, (_Connection, base), {"limits": limits})
+def with_deadlines(base: type, limits: Pool) -> type:
+    if issubclass(base, Connection):
+        return base
+    return type(base.__name__, (Connection, base), {"limits": limits})
 
 
 class _Reader(io.RawIOBase):
@@ -76,28 +63,31 @@ class _Response(http.client.HTTPResponse):
         self.fp = io.BufferedReader(_Reader(sock, self.fp.detach()))
 
 
-class _Connection(urllib3.connection.HTTPConnection):
+class Connection(_Base):
     """urllib3's connection, with every wait bounded by the attempt, and with an age."""
 
     limits: Pool
     response_class = _Response
-    _opened = _used = 0.0
+    _retires = _good_at = -math.inf
+    _process: int | None = None
+    _address: str | None = None
 
     def connect(self) -> None:
         enter("connect")
         super().connect()
-        self._opened = time.monotonic()
+        self._good_at = time.monotonic()
+        self._retires, self._process = self._good_at + self.limits.max_age, os.getpid()
         enter("send")
 
     def _new_conn(self) -> socket.socket:
         name, timeout, dial = self._dns_host, self.timeout, super()._new_conn
 
         def dial_address(address: str, allowed: float | None) -> socket.socket:
-            self._dns_host, self.timeout = address, allowed
+            self._dns_host, self.timeout, self._address = address, allowed, address
             return dial()
 
         try:
-            limit = connect_and_read(timeout)[0]
+            limit = timeout if isinstance(timeout, int | float) else opening_timeout("connect")
             if hasattr(self, "_socks_options"):  # The proxy may be the one to look the name up.
                 sock = dial_address(name, blocking.allowance(limit))
             else:
@@ -106,28 +96,35 @@ class _Connection(urllib3.connection.HTTPConnection):
             self._dns_host, self.timeout = name, timeout
         for option in keepalive_options(self.limits):
             sock.setsockopt(*option)
-        if in_flight := flight.get():
-            sock.settimeout(blocking.allowance(in_flight[0].policy.tls_timeout))
+        if flight.get():
+            sock.settimeout(blocking.allowance(opening_timeout("tls")))
         return sock
 
     def send(self, data: Any) -> None:
         if self.sock is None:
             self.connect()
+        if not flight.get():
+            return super().send(data)
         enter("send")
+        connected_to(self._address)
         assert self.sock is not None
         for piece in blocking.pieces(data):
             self.sock.settimeout(blocking.allowance(None))
             super().send(piece)
         enter("headers")
+        return None
 
-    def getresponse(self) -> Any:
-        try:
-            return super().getresponse()
-        finally:
-            self._used = time.monotonic()
+    def getresponse(self, *args: Any, **options: Any) -> Any:
+        response = super().getresponse(*args, **options)
+        self._good_at = time.monotonic()
+        if replaces_connection(response.status):
+            self._retires = -math.inf
+        return response
 
     @property
     def is_connected(self) -> bool:
-        now, limits = time.monotonic(), self.limits
-        fresh = now < self._used + limits.idle_timeout and now < self._opened + limits.max_age
-        return fresh and super().is_connected
+        """The pool asks before each use. If the answer is no, it closes and connects again."""
+        now = time.monotonic()
+        since = max(now - self.limits.idle_timeout, reusable_since())
+        usable = self._good_at >= since and now < self._retires and self._process == os.getpid()
+        return usable and super().is_connected

@@ -1,0 +1,160 @@
+"""One attempt through aiohttp, and what its errors mean."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import aiohttp
+from aiohttp import ClientHandlerType, ClientMiddlewareType, ClientRequest, ClientResponse
+from aiohttp.base_protocol import BaseProtocol
+
+from onbudget.client.exchange import Body, Exchange, Journey, flight, replaces_connection
+from onbudget.client.work import AsyncWork, OwnErrors
+from onbudget.core.alarms import alarms
+from onbudget.core.attempt import Attempt, Failure
+from onbudget.core.wire import KEY_HEADER, Header
+
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, ConnectionError)
+
+
+class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
+    """The user's middlewares run inside each attempt, since they are how aiohttp signs."""
+
+    __slots__ = ("_handler", "_middlewares", "_outcomes", "_request")
+    errors = OwnErrors.of(
+        aiohttp.SocketTimeoutError,
+        aiohttp.ConnectionTimeoutError,
+        aiohttp.ConnectionTimeoutError,
+        aiohttp.ClientConnectionError,
+    )
+
+    def __init__(
+        self,
+        journey: Journey,
+        request: ClientRequest,
+        middlewares: Sequence[ClientMiddlewareType],
+        handler: ClientHandlerType,
+    ) -> None:
+        self._request, self._middlewares, self._handler = request, middlewares, handler
+        self._outcomes: dict[Attempt, ClientResponse | Exception] = {}
+        url, key = request.url, bool(request.headers.get(KEY_HEADER))
+        origin = url.scheme, url.host_port_subcomponent or ""
+        super().__init__(journey, request.method, origin, url.raw_path, key, _kind(request.body))
+
+    async def send(self, attempt: Attempt) -> ClientResponse:
+        request = self._request
+        if self._middlewares or self.call.policy.hedge:
+            request = copy.copy(request)
+            request.headers = request.headers.copy()
+        if not self._middlewares:
+            return await self._transmit(attempt, request)
+        handler: ClientHandlerType = partial(self._after_middlewares, attempt)
+        for middleware in reversed(self._middlewares):
+            handler = partial(_through, middleware, handler)
+        try:
+            return await handler(request)
+        finally:
+            attempt.writes = 0  # A middleware's own POST, as for a token, may be made again.
+
+    async def _after_middlewares(self, attempt: Attempt, request: ClientRequest) -> ClientResponse:
+        if attempt.number == 1 and (key := request.headers.get(KEY_HEADER)):
+            self.keep_key(key)
+        if request.body is not self._request.body and _kind(self._request.body) != "bytes":
+            self.call.repeat = "never"  # A middleware has replaced the body, and so closed it.
+        attempt.enter("headers")
+        try:
+            self._outcomes[attempt] = response = await self._transmit(attempt, request)
+        except Exception as error:
+            self._outcomes[attempt] = error
+            raise
+        return response
+
+    async def _transmit(self, attempt: Attempt, request: ClientRequest) -> ClientResponse:
+        self.stamp(request.headers, attempt)
+        if request.body:
+            request.write_bytes = partial(_upload, request, attempt)  # type: ignore[method-assign]
+        token = flight.set((self.call, attempt))
+        try:
+            response = await self._handler(request)
+            if replaces_connection(response.status):
+                _retire_connection(response)
+        finally:
+            flight.reset(token)
+            vars(request).pop("write_bytes", None)
+        whole = response.content.is_eof() and response.content.exception() is None
+        if not (whole or _is_endless(response)) and self.journey.reads_body(response.status):
+            await _read(response, attempt)
+        return response
+
+    async def discard(self, result: ClientResponse) -> None:
+        result.close()
+
+    def url(self) -> str:
+        return str(self._request.url)
+
+    def head(self, response: ClientResponse) -> tuple[int, Header]:
+        return response.status, response.headers.get
+
+    def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
+        # A middleware may raise an error of its own for a 503, or in place of aiohttp's.
+        outcome = self._outcomes.get(attempt, error)
+        if isinstance(outcome, Exception):
+            return super().blame(outcome, attempt)
+        outcome.close()
+        return self.judge(outcome, attempt)
+
+    def failure(self, error: Exception) -> Failure | None:
+        if not isinstance(error, _BROKEN) or isinstance(error, aiohttp.ServerFingerprintMismatch):
+            return None
+        return Failure(
+            type(error).__name__,
+            sent=not isinstance(error, _UNSENT),
+            timed_out=isinstance(error, TimeoutError),
+        )
+
+
+def _through(
+    middleware: ClientMiddlewareType, handler: ClientHandlerType, request: ClientRequest
+) -> Any:
+    return middleware(request, handler)
+
+
+def _retire_connection(response: ClientResponse) -> None:
+    if (protocol := response._protocol) is not None:
+        protocol.force_close()
+        if response.connection is None:  # The body came with the headers, so it is in the pool.
+            protocol.close()
+
+
+async def _read(response: ClientResponse, attempt: Attempt) -> None:
+    """Wait for the whole body, and leave it where the user expects to find it."""
+    attempt.enter("body")
+    try:
+        body = await response.content.read()
+    except BaseException:
+        response.close()
+        raise
+    loop = alarms().loop
+    response.content = aiohttp.StreamReader(BaseProtocol(loop), len(body) + 2**16, loop=loop)
+    response.content.feed_data(body)
+    response.content.feed_eof()
+
+
+async def _upload(request: ClientRequest, attempt: Attempt, *args: Any) -> None:
+    """Keeps the wait for the response's headers from starting before the body is out."""
+    attempt.enter("send")
+    await type(request).write_bytes(request, *args)
+    if attempt.phase == "send":
+        attempt.enter("headers")
+
+
+def _is_endless(response: ClientResponse) -> bool:
+    return response.status == 101 or response.content_type == "text/event-stream"
+
+
+def _kind(body: Any) -> Body:
+    if not body or isinstance(body, aiohttp.BytesPayload):
+        return "bytes"
+    return "once" if body.size is None or body.consumed else "seekable"

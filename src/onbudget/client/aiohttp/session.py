@@ -1,0 +1,81 @@
+"""An aiohttp session that puts the rules around each hop."""
+
+import math
+import warnings
+from collections.abc import Awaitable, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+import aiohttp
+
+from onbudget.client.aiohttp.connector import Connector, adopt
+from onbudget.client.aiohttp.exchange import AiohttpExchange
+from onbudget.client.drivers import run_async
+from onbudget.client.exchange import Caller, Journey, LogPath, checked
+from onbudget.core.alarms import alarms, clock
+from onbudget.core.policy import Policy, Pool
+
+_UNWRITTEN = aiohttp.ClientTimeout()
+"""The session's timeout if the user gives none. It sets no limit, and leaves that to the policy."""
+
+with warnings.catch_warnings():
+    # aiohttp discourages subclasses, but a middleware cannot see that hops belong together.
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+    # From its own module, so that a test's mock of `aiohttp.ClientSession` cannot become our base.
+    class ClientSession(aiohttp.client.ClientSession):
+        """`aiohttp.ClientSession`, with the arguments and the rules of `onbudget.AsyncClient`.
+
+        Request methods also take `policy=`, and `stream=True` to have a response as soon as its
+        headers arrive. Otherwise its body is read as part of the attempt.
+        """
+
+        def __init__(
+            self,
+            *args: Any,
+            policy: Policy | None = None,
+            pool: Pool | None = None,
+            attempt_log: LogPath = None,
+            **options: Any,
+        ) -> None:
+            self._caller = Caller(policy, attempt_log)
+            if options.get("connector") is None:
+                options["connector"] = Connector(pool or Pool())
+            adopt(options["connector"])
+            super().__init__(*args, **{"timeout": _UNWRITTEN, **options})
+            # By itself, aiohttp would send a request again after a disconnect.
+            self._retry_connection = False
+
+        def _request(
+            self, *args: Any, policy: Policy | None = None, stream: bool = False, **options: Any
+        ) -> Coroutine[Any, Any, aiohttp.ClientResponse]:
+            policy = self._caller.policy if policy is None else checked(policy)
+            follows = options.get("allow_redirects", True)
+            journey = Journey(self._caller, policy, clock(), streamed=stream, follows=follows)
+            timeout = options.get("timeout", self._timeout)
+            if timeout is None or isinstance(timeout, int | float):
+                timeout = aiohttp.ClientTimeout(timeout)
+            elif not isinstance(timeout, aiohttp.ClientTimeout):  # Such as aiohttp's own sentinel.
+                timeout = self._timeout
+            if timeout is not _UNWRITTEN:
+                # To aiohttp, 0 also means no limit.
+                waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
+                journey.outlast(max(*waits, timeout.sock_connect or 0), min(waits))
+            theirs = options.get("middlewares")
+            theirs = self._middlewares if theirs is None else theirs
+            options["middlewares"] = (partial(_hop, journey, theirs or ()),)
+            return super()._request(*args, **options)
+
+        async def close(self) -> None:
+            await super().close()
+            await self._caller.aclose()
+
+
+def _hop(
+    journey: Journey,
+    middlewares: Sequence[aiohttp.ClientMiddlewareType],
+    request: aiohttp.ClientRequest,
+    handler: aiohttp.ClientHandlerType,
+) -> Awaitable[aiohttp.ClientResponse]:
+    exchange = AiohttpExchange(journey, request, middlewares, handler)
+    return run_async(exchange.call, exchange, alarms())

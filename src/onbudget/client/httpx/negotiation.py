@@ -1,0 +1,139 @@
+"""A connection that may turn out to speak HTTP/2.
+
+httpcore2 opens it, so proxies and TLS options apply. Its `trace` extension tells us when the socket
+is ready. If the protocol is HTTP/2 we take the socket over, and otherwise httpcore2 goes on.
+"""
+
+import asyncio
+import copy
+from typing import TYPE_CHECKING, Any
+
+import httpcore2
+
+from onbudget.client.exchange import enter
+
+if TYPE_CHECKING:
+    from onbudget.client.httpx.http2.connections import AsyncConnection, BlockingConnection
+
+
+class NotProcessed(httpcore2.RemoteProtocolError):
+    """The server says that it did nothing with the request."""
+
+
+class _TakeOver(Exception):
+    """Carries the socket out of httpcore2."""
+
+
+class _Negotiation:
+    _http2: "AsyncConnection | BlockingConnection | None" = None
+
+    def __init__(self, opener: Any, *, cleartext: bool) -> None:
+        """`cleartext` is for HTTP/2 with no TLS, which the user has said that the server speaks."""
+        self._opener, self._cleartext = opener, cleartext
+        self._begun = self._http1 = False
+
+    def is_idle(self) -> bool:
+        if self._http2 is None:
+            return bool(self._opener.is_idle())
+        return not self._http2.session.streams
+
+    def is_available(self) -> bool:
+        if self._http2 is None:
+            return bool(self._opener.is_available())
+        return self._http2.session.available
+
+    def _observe(self, event: str, facts: dict[str, Any]) -> None:
+        if self._cleartext and event == "connection.connect_tcp.complete":
+            raise _TakeOver(facts["return_value"])
+        if event.endswith(".start_tls.complete"):
+            tls = facts["return_value"].get_extra_info("ssl_object")
+            if tls is not None and tls.selected_alpn_protocol() == "h2":
+                raise _TakeOver(facts["return_value"])
+        elif event.endswith(".send_request_headers.started"):
+            self._http1 = facts["request"].method != b"CONNECT"  # That one is for a proxy.
+
+
+def _traced(request: httpcore2.Request, trace: object) -> httpcore2.Request:
+    traced = copy.copy(request)
+    traced.extensions = {**request.extensions, "trace": trace}
+    return traced
+
+
+class AsyncNegotiation(_Negotiation):
+    """The first request opens the connection. Others wait to see whether there is room for them."""
+
+    _http2: "AsyncConnection | None"
+    _opener: httpcore2.AsyncConnectionInterface
+
+    def __init__(self, opener: Any, *, cleartext: bool) -> None:
+        super().__init__(opener, cleartext=cleartext)
+        self._settled = asyncio.Event()
+        self._failure: Exception | None = None
+
+    def max_streams(self) -> int | None:
+        if self._http2 is not None:
+            return self._http2.session.max_streams
+        return 1 if self._http1 else None
+
+    async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
+        if not self._begun:
+            return await self._open(request)
+        if not self._settled.is_set():
+            enter("connect")
+            await self._settled.wait()
+            enter("headers")
+            if self._failure is not None:
+                raise type(self._failure)(*self._failure.args) from self._failure
+            if self._http2 is None:
+                raise httpcore2.ConnectionNotAvailable
+        return await (self._http2 or self._opener).handle_async_request(request)
+
+    async def _open(self, request: httpcore2.Request) -> httpcore2.Response:
+        from onbudget.client.httpx.http2.connections import AsyncConnection
+
+        async def trace(event: str, facts: dict[str, Any]) -> None:
+            if users_trace := request.extensions.get("trace"):
+                await users_trace(event, facts)
+            self._observe(event, facts)
+            if self._http1:
+                self._settled.set()
+
+        self._begun = True
+        try:
+            return await self._opener.handle_async_request(_traced(request, trace))
+        except _TakeOver as taken:
+            self._http2 = AsyncConnection(taken.args[0], self._settled)
+        except (httpcore2.ConnectError, httpcore2.ConnectTimeout, httpcore2.ProxyError) as error:
+            self._failure = error
+            raise
+        finally:
+            if self._http2 is None:
+                self._settled.set()
+        return await self._http2.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        await (self._http2 or self._opener).aclose()
+
+
+class BlockingNegotiation(_Negotiation):
+    _http2: "BlockingConnection | None"
+    _opener: httpcore2.ConnectionInterface
+
+    def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
+        from onbudget.client.httpx.http2.connections import BlockingConnection
+
+        def trace(event: str, facts: dict[str, Any]) -> None:
+            if users_trace := request.extensions.get("trace"):
+                users_trace(event, facts)
+            self._observe(event, facts)
+
+        if not self._begun:
+            self._begun = True
+            try:
+                return self._opener.handle_request(_traced(request, trace))
+            except _TakeOver as taken:
+                self._http2 = BlockingConnection(taken.args[0])
+        return (self._http2 or self._opener).handle_request(request)
+
+    def close(self) -> None:
+        (self._http2 or self._opener).close()

@@ -1,0 +1,71 @@
+"""urllib3's pools, under whichever `HTTPAdapter` is mounted, with our connections in them."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import urllib3
+from requests.adapters import HTTPAdapter
+
+from onbudget.client.requests.sockets import Connection, with_deadlines
+from onbudget.core.policy import Pool
+
+if TYPE_CHECKING:
+    from urllib3.connectionpool import HTTPConnectionPool as _Base
+else:
+    _Base = object
+
+before_sending: ContextVar[Callable[[Any], None] | None] = ContextVar(
+    "onbudget.before_sending", default=None
+)
+"""Set during an attempt. It is told the timeout that the adapter gave to urllib3."""
+
+_ONCE = urllib3.Retry(0, read=False)  # What requests uses when it is given no `max_retries`.
+
+
+def adopt(adapter: HTTPAdapter, limits: Pool) -> None:
+    """Outside our attempts, as in another session, the adapter goes on working as before."""
+    if "get_connection_with_tls_context" in vars(adapter):
+        return
+
+    def find_and_adopt(*args: Any, **options: Any) -> Any:
+        pool: Any = type(adapter).get_connection_with_tls_context(adapter, *args, **options)
+        if isinstance(pool, urllib3.HTTPConnectionPool) and not isinstance(pool, _Pool):
+            base: type = type(pool)
+            pool.__class__ = _pool_class(base, limits)
+        return pool
+
+    adapter.get_connection_with_tls_context = find_and_adopt  # type: ignore[method-assign]
+
+
+@functools.lru_cache(maxsize=32)
+def _pool_class(base: type, limits: Pool) -> type:
+    return type(base.__name__, (_Pool, base), {"limits": limits})
+
+
+class _Pool(_Base):
+    limits: Pool
+
+    @property
+    def ConnectionCls(self) -> type:
+        # Looked up each time, since tools such as vcrpy replace urllib3's for a while.
+        return with_deadlines(vars(self).get("ConnectionCls") or super().ConnectionCls, self.limits)
+
+    @ConnectionCls.setter
+    def ConnectionCls(self, chosen: type) -> None:
+        vars(self)["ConnectionCls"] = chosen
+
+    def _get_conn(self, *args: Any, **options: Any) -> Any:
+        connection = super()._get_conn(*args, **options)
+        if isinstance(connection, Connection):
+            return connection
+        connection.close()  # It was opened before the pool was ours.
+        return self._new_conn()
+
+    def urlopen(self, *args: Any, **options: Any) -> Any:
+        if (tell := before_sending.get()) is not None:
+            # The adapter's own retries would multiply ours, and its pauses know of no deadline.
+            options["retries"] = _ONCE
+            tell(options.get("timeout"))
+        return super().urlopen(*args, **options)
