@@ -8,11 +8,22 @@ import time
 
 import pytest
 
-from onbudget import CircuitOpen, DeadlineExceeded, Policy, Pool, PoolFull, deadline, retry
+from onbudget import (
+    CircuitOpen,
+    DeadlineExceeded,
+    Middleware,
+    Policy,
+    Pool,
+    PoolFull,
+    deadline,
+    retry,
+)
 from onbudget.core import call
 from onbudget.core.errors import status_for
 from tests.conftest import eventually
 from tests.peer import drip, free_port, half_a_body, hang, reply, reset
+from tests.stores.calls import Handler
+from tests.stores.calls import call as ask
 
 KEY, LEFT = "Idempotency-Key", "Request-Timeout-Ms"
 
@@ -410,3 +421,20 @@ async def test_no_timeout_lifts_the_defaults(connect, peer):
     lifted, longer = (seen.headers[LEFT] for seen in server.seen)
     assert lifted is None
     assert int(longer) > 20_000
+
+
+async def test_a_rerun_of_a_keyed_request_sends_the_same_keys(connect, peer):
+    server, client = peer(), connect(idempotency_keys=True)
+
+    async def app(scope, receive, send):
+        for path in ("/a", "/a", "/a?x=1"):
+            await client("POST", server.url + path)
+        await Handler(503)(scope, receive, send)  # This frees the key.
+
+    guarded = Middleware(app)
+    for key in ("one", "one", "other"):
+        await ask(guarded, key=key)
+    await guarded.aclose()
+    keys = [seen.headers[KEY] for seen in server.seen]
+    assert keys[:3] == keys[3:6]
+    assert len(set(keys)) == 6

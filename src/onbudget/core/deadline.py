@@ -60,7 +60,7 @@ class RequestScope(Scope):
 
     __slots__ = ("errors", "shortened", "unhandled")
 
-    def __init__(self, clock: Clock, now: float, budget: float, shortened: bool = False) -> None:
+    def __init__(self, clock: Clock, now: float, budget: float, shortened: bool) -> None:
         # Not by way of `Scope.__init__`: this is the hot path.
         self.clock, self.at, self.budget = clock, now + budget, budget
         self.parent = None  # A server may carry the last request's context over to this one.

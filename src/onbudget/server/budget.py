@@ -124,7 +124,7 @@ class Budget(deadline.Interruption):
         self.callers_end = now + asked
         # A write follows its route's budget alone: a hasty caller must not stop it half way.
         budget = asked if self.is_read and asked < own else own
-        self.deadline = deadline.RequestScope(timers.clock, now, budget)
+        self.deadline = deadline.RequestScope(timers.clock, now, budget, budget < own)
         self.gave_up_at: float | None = None
         """When its caller left or was given a 504, if that was before the handler answered."""
         self.stopped = False

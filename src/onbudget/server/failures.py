@@ -16,6 +16,7 @@ from onbudget.server.asgi import (
     Scope,
     Send,
     Visit,
+    forbid_retry,
     send_problem,
 )
 
@@ -61,8 +62,10 @@ async def _send_failure(scope: Scope, send: Send, start: Message) -> None:
     request: RequestScope = scope[VISIT].budget.deadline
     if start["status"] == 500 and (error := _behind_the_500(request)):
         await _answer(scope, send, error)
+    elif _hint(request):
+        await send({**start, "headers": forbid_retry(start.get("headers", ()))})
     else:
-        await send({**start, "headers": [*start.get("headers", ()), *_hint(request)]})
+        await send(start)
 
 
 async def _answer(scope: Scope, send: Send, error: BaseException) -> None:

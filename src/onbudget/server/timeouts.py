@@ -5,8 +5,6 @@ A cancellation ends a wait, and not the work. A thread or a database may still g
 
 import asyncio
 
-from onbudget.core.errors import status_for
-
 _SWALLOWED = "No response returned."
 """The only trace of a cancelled handler that Starlette's `BaseHTTPMiddleware` leaves."""
 
@@ -20,7 +18,7 @@ def stopped_waiting(*errors: BaseException | None) -> bool:
         seen.add(id(error))
         if isinstance(error, BaseExceptionGroup):
             todo += error.exceptions
-        elif status_for(error) and not isinstance(error.__cause__, asyncio.CancelledError):
+        elif hasattr(error, "onbudget_status") and not isinstance(error.__cause__, asyncio.CancelledError):
             continue  # One of our calls ended by its own limits, which cancel nothing else.
         elif isinstance(error, asyncio.CancelledError | TimeoutError) or (
             type(error) is RuntimeError and str(error) == _SWALLOWED
