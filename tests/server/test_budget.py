@@ -286,6 +286,19 @@ class TestErrorsThatTheHandlerLetsGo:
         assert (call.status, "x-should-retry" in call.headers) == (504, False)
 
     @virtual
+    async def test_so_does_an_sdks_error_around_one(self, guard):
+        class SdkError(Exception):
+            pass
+
+        async def handler(request):
+            try:
+                await self.calling(self.hang)(request)
+            except DeadlineExceeded as error:
+                raise SdkError from error
+
+        assert (await Caller(guard(handler))).status == 504
+
+    @virtual
     async def test_the_users_own_timeout_is_theirs(self, guard):
         async def handler(request):
             try:

@@ -83,8 +83,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         if error is None:
             return
         yield error
-        context = error.__context__
-        error = error.__cause__ or (context if any(a is context for a in error.args) else None)
+        cause, context, kind = error.__cause__, error.__context__, type(error)
+        # Starlette's `BaseHTTPMiddleware` raises an error again with its context as its cause.
+        # Only the class then tells a bug, such as a `KeyError`, from a wrapper.
+        raised_again = cause is not None and context is not None and cause is not context
+        if raised_again and kind.__module__ == "builtins" and kind not in (Exception, RuntimeError):
+            return
+        error = cause or (context if any(each is context for each in error.args) else None)
 
 
 def response_behind(error: BaseException) -> tuple[int, Any] | None:

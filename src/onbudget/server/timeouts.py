@@ -16,9 +16,10 @@ def stopped_waiting(*errors: BaseException | None) -> bool:
         if (error := todo.pop()) is None or id(error) in seen:
             continue
         seen.add(id(error))
+        interrupted = isinstance(error.__cause__, asyncio.CancelledError)
         if isinstance(error, BaseExceptionGroup):
             todo += error.exceptions
-        elif hasattr(error, "onbudget_status") and not isinstance(error.__cause__, asyncio.CancelledError):
+        elif hasattr(error, "onbudget_status") and not interrupted:
             continue  # One of our calls ended by its own limits, which cancel nothing else.
         elif isinstance(error, asyncio.CancelledError | TimeoutError) or (
             type(error) is RuntimeError and str(error) == _SWALLOWED
