@@ -34,6 +34,14 @@ def own_redis(tmp_path):
 
 
 @pytest.fixture
+def plain_redis(tmp_path):
+    """One whose settings a test may change. It keeps nothing on the disk."""
+    needs_redis()
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
 def name():
     return f"app-{secrets.token_hex(4)}"
 

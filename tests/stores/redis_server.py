@@ -1,11 +1,15 @@
 """Real Redis servers, for the tests and the benchmarks. `REDIS_SERVER` names another binary."""
 
 import os
+import select
 import shutil
 import signal
+import socket
+import socketserver
 import subprocess
+import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import redis
 from redis.backoff import NoBackoff
@@ -72,3 +76,26 @@ def cluster(folder):
         for node in nodes:
             wait_for(lambda n=node: b"state:ok" in n.client.execute_command("CLUSTER", "INFO"))
         yield nodes
+
+
+class Address(socketserver.ThreadingTCPServer):
+    """Stands for a host name. New connections go to `server`, and open ones stay where they are."""
+
+    daemon_threads = True
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), None)
+        self.server, self.url = server, f"redis://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def finish_request(self, near, _):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.port)) as far:
+            while True:
+                [source, *_], _, _ = select.select([near, far], [], [])
+                if not (data := source.recv(65536)):
+                    return
+                (far if source is near else near).sendall(data)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()

@@ -80,6 +80,7 @@ def test_a_newer_store_that_was_killed_keeps_its_log(tmp_path):
     with closing(sqlite3.connect(tmp_path / FILE, isolation_level=None)) as db:
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA user_version = 2")
         left = {name: (tmp_path / name).read_bytes() for name in (FILE, f"{FILE}-wal")}
+    (tmp_path / f"{FILE}-shm").touch()
     for name, data in left.items():
         (tmp_path / name).write_bytes(data)
     with pytest.raises(StoreError, match="version 2"):

@@ -44,10 +44,11 @@ def opened():
 def keys(url, name, tmp_path, opened):
     """Each `keys()` is another worker's handle on one store."""
 
-    def open_keys(app=name, lifetime=KEY_LIFETIME, lease=60):
-        store = (
-            RedisKeys(url, app, lifetime, lease) if url else SqliteKeys(tmp_path / app, lifetime)
-        )
+    def open_keys(app=name, lifetime=KEY_LIFETIME, lease=60, **limit):
+        if url:
+            store = RedisKeys(url, app, lifetime, lease, **limit)
+        else:
+            store = SqliteKeys(tmp_path / app, lifetime, **limit)
         opened.append(store)
         return store
 
@@ -237,3 +238,47 @@ def test_a_transaction_does_not_take_over_from_a_holder_that_said_unknown(keys):
     store.claim(claim)
     store.finish(claim, None)
     assert store.claim(bid(rerun=True)) == Record("unknown", b"f")
+
+
+def keep(store, key, status=200, size=20_000):
+    claim = bid(key)
+    assert store.claim(claim) is None
+    store.finish(claim, Response(status, [], bytes(size)))
+
+
+def has_body(store, key):
+    record = store.claim(bid(key))
+    assert record.state == "done"
+    return record.response.body is not None
+
+
+def test_large_errors_have_a_small_share_of_the_store(keys):
+    store = keys(limit=2**21)
+    keep(store, "success", 399)
+    keep(store, "short error", 422, 1000)
+    for n in range(30):
+        keep(store, str(n), [400, 422, 500][n % 3])
+    kept = [n for n in range(30) if has_body(store, str(n))]
+    assert len(kept) in (6, 7)  # On Redis the last one may not be counted yet.
+    assert min(kept) > 20
+    assert has_body(store, "success")
+    assert has_body(store, "short error")
+    dropped = store.claim(bid("2")).response
+    assert dropped.status == 500
+    assert dropped != Response(500, [], None)
+
+
+def test_a_full_store_drops_large_errors_then_the_oldest_responses_and_no_key(keys):
+    store = keys(limit=2**20)
+    keep(store, "tiny", size=100)
+    for n in range(100):
+        keep(store, str(n))
+        if n == 30:
+            keep(store, "error", 422)
+        if n == 55:
+            assert not has_body(store, "error")
+            assert has_body(store, "30")
+    kept = [n for n in range(100) if has_body(store, str(n))]
+    assert 35 <= len(kept) <= 2**20 / 20_000
+    assert kept == [*range(100 - len(kept), 100)]
+    assert has_body(store, "tiny")

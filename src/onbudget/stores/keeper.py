@@ -5,6 +5,7 @@ is tried again. No new claim is made before the backlog is through, which also b
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections import deque
@@ -13,9 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from onbudget.stores.protocol import Claim, Keys, Outage, Record, Response, StoreError
+from onbudget.stores.protocol import (
+    Claim,
+    Keys,
+    Outage,
+    Record,
+    Response,
+    StoreError,
+    StoreFull,
+    log,
+)
 
 BEAT = 1.0
+_REPORT_FULL_EVERY = 60.0
 
 
 class Keeper:
@@ -23,6 +34,7 @@ class Keeper:
         self._keys, self._beat = keys, beat
         self._pool = ThreadPoolExecutor(keys.threads, "onbudget-keys")
         self._outage = Outage("Writes with an Idempotency-Key get 503")
+        self._reported_full = -math.inf
         self._held: dict[str, Claim] = {}
         self._backlog: deque[tuple[Claim, Callable[[Claim], None]]] = deque()
         self._last_ending: dict[str, threading.Event] = {}
@@ -54,6 +66,18 @@ class Keeper:
 
     def report_slow(self, seconds: float) -> None:
         self._outage.begin(f"the store gave no answer in {seconds * 1000:.0f} ms")
+
+    async def flush(self) -> None:
+        """Store the outcomes so far, and stay open."""
+
+        def store_all(endings: list[threading.Event]) -> None:
+            for ended in endings:
+                ended.wait()
+            with suppress(StoreError):
+                self._catch_up()
+
+        if self._last_ending or self._backlog:
+            await asyncio.to_thread(store_all, list(self._last_ending.values()))
 
     def close(self) -> None:
         """Blocks, while the last outcomes are stored."""
@@ -92,6 +116,12 @@ class Keeper:
         self._catch_up()
         try:
             record = self._keys.claim(claim)
+        except StoreFull as error:
+            # Not an `Outage`: each key that expires would end it, and the next would begin it.
+            if (now := time.monotonic()) > self._reported_full + _REPORT_FULL_EVERY:
+                self._reported_full = now
+                log.error("Writes with a new Idempotency-Key get 503: %s", error)
+            raise
         except StoreError as error:
             self._outage.begin(error)
             self._put_off(claim, self._keys.release)  # It may have been granted all the same.

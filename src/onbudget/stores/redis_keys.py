@@ -5,15 +5,25 @@ holder renews.
 """
 
 import hashlib
+import math
+import time
 from typing import Any
 
 from msgspec.msgpack import decode, encode
 
-from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response
+from onbudget.core.settings import RequestSettings
+from onbudget.stores import bodies
+from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response, StoreFull, log
+from onbudget.stores.redis_bodies import RedisBodies
 from onbudget.stores.redis_link import NOW, Link
 
 VERSION = 1
 LEASE = 5.0
+# The parts of `maxmemory` that may be used. The rest is for running writes and for other clients.
+_SHARE_IF_EVICTING, _SHARE_OTHERWISE = 0.8, 0.95
+_FULL, _STORED, _MEMORY_UNKNOWN = 0, 1, 2
+_TRIES_TO_MAKE_ROOM = 4
+_CHECK_FOR_LOSS_EVERY = 1.0
 
 _PRELUDE = f"""{NOW}
 local record, void = KEYS[1], KEYS[2]
@@ -31,6 +41,23 @@ local function hold(lapses)
     'claim', claim, 'lapses', lapses, 'doubted', 0)
   redis.call('PEXPIRE', record, lifetime)
 end
+-- A full Redis accepts a script's writes only if the first one is a removal.
+local function write_even_if_full() redis.call('HDEL', record, '') end
+-- Asked here, so that it costs no round trip and comes from the node that holds the record.
+local function room_for(size)
+  local info = redis.pcall('INFO', 'memory')
+  local function field(name)
+    local _, last = string.find(info, '\\n' .. name .. ':', 1, true)
+    return last and string.match(info, '[%w-]+', last)
+  end
+  local most = type(info) == 'string' and tonumber(field('maxmemory'))
+  if not most then return {_MEMORY_UNKNOWN} end
+  if most == 0 then return {_STORED} end
+  local used = field('used_memory') - (field('mem_not_counted_for_evict') or 0)
+  local evicts = field('maxmemory_policy') ~= 'noeviction'
+  local share = evicts and {_SHARE_IF_EVICTING} or {_SHARE_OTHERWISE}
+  return used + size < most * share and {_STORED} or {_FULL}
+end
 """
 _CLAIM = f"""{_PRELUDE}
 if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint}} end
@@ -45,10 +72,14 @@ if holder and not ours then
     return {{'running', held_for}}
   end
 end
-hold(now + lease)
-return {{}}
+local room = room_for(0)
+if room == {_FULL} then return room end
+local held, failure = pcall(hold, now + lease)
+if held then return room end
+if string.find(failure.err or failure, 'OOM ', 1, true) then return {_FULL} end
+error(failure)
 """
-_RENEW = f"{_PRELUDE} if ours and lapses ~= '0' then hold(now + lease) end"
+_RENEW = f"{_PRELUDE} if ours and lapses ~= '0' then write_even_if_full() hold(now + lease) end"
 # With no holder, Redis has lost the claim in a restart. The outcome is worth keeping even so.
 _FINISH = f"""{_PRELUDE}
 if holder == token and response and extra == '' then
@@ -56,14 +87,19 @@ if holder == token and response and extra == '' then
   redis.call('HDEL', record, 'response')
   redis.call('HSET', record, 'withdrawn', token)
 elseif (ours or not holder) and redis.call('HGET', record, 'withdrawn') ~= token then
+  if #extra > {bodies.LARGE} and room_for(#extra) == {_FULL} then return {_FULL} end
+  write_even_if_full()
   hold(0)
   if extra ~= '' then redis.call('HSET', record, 'response', extra) end
+  return {_STORED}
 end
 """
 # A claim that timed out may still be on its way, and must not take the key after its release.
 _RELEASE = f"""{_PRELUDE}
+write_even_if_full()
 if ours then redis.call('DEL', record) else redis.call('SET', void, 1, 'EX', 900) end
 """
+_EXISTS = "return redis.call('EXISTS', KEYS[1])"
 _UNKNOWN = f"""{NOW}
 local lapses, claim = unpack(redis.call('HMGET', KEYS[1], 'lapses', 'claim'))
 if lapses and tonumber(lapses) <= now and redis.call('HEXISTS', KEYS[1], 'response') == 0 then
@@ -76,24 +112,59 @@ class RedisKeys:
     threads = 8
 
     def __init__(
-        self, url: str, name: str, lifetime: float = KEY_LIFETIME, lease: float = LEASE
+        self,
+        url: str,
+        name: str,
+        lifetime: float = KEY_LIFETIME,
+        lease: float = LEASE,
+        limit: int = RequestSettings.max_store_size,
     ) -> None:
         self._link = Link(url, name)
         self._prefix = f"onbudget:{self._link.name}"
+        self._lifetime = lifetime
         self._times = (lease, round(lifetime * 1000))
+        self._bodies = RedisBodies(self._link, limit, self._times[1])
+        self._warned_of_eviction = False
+        self._sample: tuple[str, float] | None = None
+        """A record that we finished, and a time until which it must exist."""
+        self._sample_checked = -math.inf
 
     def claim(self, claim: Claim) -> Record | None:
-        with self._link.connected():
-            if not (found := self._run(_CLAIM, claim, "rerun" if claim.rerun else "")):
-                return None
-            response = decode(found[2], type=Response) if found[2:] else None
+        self._check_for_loss()
+        found = self._run_with_room(_CLAIM, claim, "rerun" if claim.rerun else "")
+        if isinstance(found, list):
+            with self._link.connected():  # Turns a record that cannot be read into a StoreError.
+                response = decode(found[2], type=Response) if found[2:] else None
             return Record(found[0].decode(), found[1], response)
+        if found == _FULL:
+            raise StoreFull(
+                f"{self._link.place} is close to its maxmemory, where it would lose or refuse "
+                "keys. Give it more memory, or move other data out of it."
+            )
+        if found == _MEMORY_UNKNOWN and not self._warned_of_eviction:
+            self._warned_of_eviction = True
+            log.warning(
+                "%s does not report its memory, so keys may be evicted when it is full. Allow the "
+                "INFO command, or set its maxmemory-policy to noeviction.",
+                self._link.place,
+            )
+        return None
 
     def renew(self, claim: Claim) -> None:
         self._run(_RENEW, claim)
 
     def finish(self, claim: Claim, response: Response | None) -> None:
-        self._run(_FINISH, claim, encode(response) if response else "")
+        record = self._names(claim)[0]
+        if response is None:
+            self._sample = None  # It may be this record, which an operator can now release.
+            self._run(_FINISH, claim)
+            return
+        outcome = self._run_with_room(_FINISH, claim, stored := encode(response))
+        if outcome == _FULL:
+            outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
+        if outcome == _STORED:
+            self._sample = self._sample or (record, time.time() + self._lifetime / 2)
+            self._bodies.add(record, response.status, len(stored))
 
     def release(self, claim: Claim) -> None:
         self._run(_RELEASE, claim, "release")
@@ -105,10 +176,39 @@ class RedisKeys:
             return [decode(claim, type=Claim) for claim in found if claim]
 
     def close(self) -> None:
+        self._bodies.flush()
         self._link.close()
 
+    def _check_for_loss(self) -> None:
+        """Redis does not say that it was emptied, so look for a record that must be there."""
+        sample, now = self._sample, time.monotonic()
+        if sample is None or now < self._sample_checked + _CHECK_FOR_LOSS_EVERY:
+            return
+        self._sample_checked = now
+        record, until = sample
+        if time.time() > until:
+            self._sample = None
+        elif not self._link.run(_EXISTS, [record]) and self._sample is sample:
+            self._sample = None
+            log.error(
+                "%s has lost idempotency keys, so their repeats will run again. It was emptied, "
+                "restarted without persistence, or evicted them.",
+                self._link.place,
+            )
+
+    def _run_with_room(self, script: str, claim: Claim, extra: bytes | str) -> Any:
+        outcome = self._run(script, claim, extra)
+        for _ in range(_TRIES_TO_MAKE_ROOM):
+            if outcome != _FULL or not self._bodies.make_room():
+                break
+            outcome = self._run(script, claim, extra)
+        return outcome
+
     def _run(self, script: str, claim: Claim, extra: bytes | str = "") -> Any:
-        slot = "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
-        keys = (f"{self._prefix}:key:{slot}", f"{self._prefix}:void:{slot}:{claim.token}")
         facts = (claim.token, claim.fingerprint, encode(claim))
-        return self._link.run(script, keys, *facts, *self._times, extra)
+        return self._link.run(script, self._names(claim), *facts, *self._times, extra)
+
+    def _names(self, claim: Claim) -> tuple[str, str]:
+        """The Redis keys of the claim's record, and of the mark that makes the claim void."""
+        slot = "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
+        return f"{self._prefix}:key:{slot}", f"{self._prefix}:void:{slot}:{claim.token}"

@@ -1,8 +1,10 @@
 """Run scripts on one Redis or Valkey server, or on a cluster of them."""
 
 import hashlib
+import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -36,35 +38,79 @@ def check_url(url: str) -> None:
 
 
 class Link:
-    """Blocks, so it is used from threads. There no command can be cancelled half way."""
+    """Blocks, so it is used from threads. There no command can be cancelled half way.
+
+    After any failure it connects again from the URL. The old connections may lead to a server that
+    has become a replica, or to the nodes of a cluster that has moved.
+    """
 
     def __init__(self, url: str, name: str) -> None:
         self._url = url
-        self._place = "Redis at " + urlsplit(url).netloc.rpartition("@")[2]
+        self.place = "Redis at " + urlsplit(url).netloc.rpartition("@")[2]
         self.name = quote(name, safe="")
         """The app's name, free of what has a meaning in a key or a pattern."""
+        self._lock = threading.Lock()
         self._client: Any = None
+        self._users: Counter[Any] = Counter()
 
     def run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
+        try:
+            return self._run(script, len(keys), *keys, *arguments)
+        except StoreError as error:
+            # A replica has changed nothing, so the script can go to the new primary at once.
+            if "read only replica" not in str(error):
+                raise
+        return self._run(script, len(keys), *keys, *arguments)
+
+    def _run(self, script: str, *arguments: bytes | str | float) -> Any:
         digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
         with self.connected() as client:
             try:
-                return client.evalsha(digest, len(keys), *keys, *arguments)
+                return client.evalsha(digest, *arguments)
             except NoScriptError:
-                return client.eval(script, len(keys), *keys, *arguments)
+                return client.eval(script, *arguments)
 
     @contextmanager
     def connected(self) -> Iterator[Any]:
         try:
-            self._client = self._client or self._connect()
-            yield self._client
+            client, failed = self._borrow(), True
+            try:
+                yield client
+                failed = False
+            finally:
+                self._give_back(client, retire=failed)
         except (redis.RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:
-            raise StoreError(f"{self._place}: {error}") from error
+            raise StoreError(f"{self.place}: {error}") from error
 
     def close(self) -> None:
-        if self._client is not None:
-            with suppress(redis.RedisError, OSError):
-                self._client.close()
+        with self._lock:
+            if (client := self._client) is None:
+                return
+            self._users[client] += 1
+        self._give_back(client, retire=True)
+
+    def _borrow(self) -> Any:
+        with self._lock:
+            if self._client is not None:
+                self._users[self._client] += 1
+                return self._client
+        client = self._connect()
+        with self._lock:
+            self._client = self._client or client
+            self._users[client] += 1
+        return client
+
+    def _give_back(self, client: Any, retire: bool) -> None:
+        """A retired client is closed by the last thread that uses it."""
+        with self._lock:
+            if retire and client is self._client:
+                self._client = None
+            self._users[client] -= 1
+            if self._users[client] or client is self._client:
+                return
+            del self._users[client]
+        with suppress(redis.RedisError, OSError):
+            client.close()
 
     def _connect(self) -> Any:
         options: dict[str, Any] = {
@@ -73,12 +119,11 @@ class Link:
             "retry": Retry(NoBackoff(), 0),
         }
         single: Any = redis.Redis.from_url(self._url, **options)
-        try:
-            hello = single.execute_command("HELLO")
-        except BaseException:
-            single.close()
-            raise
-        if b"cluster" not in (hello.values() if isinstance(hello, dict) else hello):
-            return single
-        single.close()
+        with ExitStack() as closing:
+            closing.callback(single.close)
+            try:
+                single.execute_command("CLUSTER", "SLOTS")
+            except redis.ResponseError:  # It is not a cluster.
+                closing.pop_all()
+                return single
         return redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)

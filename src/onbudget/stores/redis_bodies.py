@@ -1,0 +1,95 @@
+"""A list of the responses in Redis that can be dropped, in the order in which they go.
+
+The records are spread over a cluster and the list is not, so one script cannot change both.
+Entries are therefore added in batches. Those that a crash loses only expire with their records.
+"""
+
+import threading
+from contextlib import suppress
+
+from onbudget.stores import bodies
+from onbudget.stores.protocol import StoreError
+from onbudget.stores.redis_link import NOW, Link
+
+VERSION = 1
+_BATCH_BYTES = 64 * 1024
+
+# An entry is "SIZE STATUS RECORD", and its score is the time at which it expires.
+_UPDATE = f"""{NOW}
+local sizes, errors, others = unpack(KEYS)
+local limit, lifetime, wanted = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+local function size(list) return tonumber(redis.call('HGET', sizes, list) or 0) end
+local function pop(list)
+  local entry = redis.call('ZPOPMIN', list)[1]
+  if not entry then redis.call('HDEL', sizes, list) return end
+  redis.call('HINCRBY', sizes, list, '-' .. string.match(entry, '%d+'))
+  return entry
+end
+-- A full Redis accepts a script's writes only if the first one is a removal.
+redis.call('HDEL', sizes, '')
+for i = 4, #ARGV, 2 do
+  local list, entry = ARGV[i] == 'error' and errors or others, ARGV[i + 1]
+  if redis.call('ZADD', list, now + lifetime / 1000, entry) == 1 then
+    redis.call('HINCRBY', sizes, list, string.match(entry, '%d+'))
+  end
+end
+for _, list in ipairs({{errors, others}}) do
+  for _ = 1, math.min(redis.call('ZCOUNT', list, 0, now), 256) do pop(list) end
+end
+local going = {{}}
+while #going < {bodies.BATCH} + (#ARGV - 3) / 2 do
+  local full = #going < wanted or size(errors) + size(others) > limit
+  local entry = (full or size(errors) > limit * {bodies.ERROR_SHARE}) and pop(errors)
+    or full and pop(others)
+  if not entry then break end
+  table.insert(going, entry)
+end
+for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, lifetime) end
+return going
+"""
+_DROP = """
+if redis.call('HSTRLEN', KEYS[1], 'response') == tonumber(ARGV[1]) then
+  redis.call('HDEL', KEYS[1], 'response')
+  redis.call('HSET', KEYS[1], 'response', ARGV[2])
+end
+"""
+
+
+class RedisBodies:
+    def __init__(self, link: Link, limit: int, lifetime_ms: int) -> None:
+        self._link, self._limit, self._lifetime_ms = link, limit, lifetime_ms
+        prefix = f"onbudget:{{{link.name}}}:bodies:{VERSION}"
+        self._keys = [f"{prefix}:{part}" for part in ("sizes", "errors", "others")]
+        self._lock = threading.Lock()
+        self._unlisted: list[str] = []
+        self._unlisted_bytes = 0
+
+    def add(self, record: str, status: int, size: int) -> None:
+        """Note a stored response, and drop others if they are now over the limit."""
+        if size <= bodies.SMALL:
+            return
+        kind = "error" if bodies.is_large_error(status, size) else "other"
+        with self._lock:
+            self._unlisted += kind, f"{size} {status} {record}"
+            self._unlisted_bytes += size
+        if self._unlisted_bytes >= min(_BATCH_BYTES, self._limit / 64):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unlisted:
+            with suppress(StoreError):  # The responses themselves are stored.
+                self._update(wanted=0)
+
+    def make_room(self) -> bool:
+        """Drop a batch, and tell whether there was anything to drop."""
+        return self._update(wanted=bodies.BATCH)
+
+    def _update(self, wanted: int) -> bool:
+        with self._lock:
+            entries, self._unlisted, self._unlisted_bytes = self._unlisted, [], 0
+        terms = (self._limit, self._lifetime_ms, wanted)
+        going = self._link.run(_UPDATE, self._keys, *terms, *entries)
+        for entry in going:
+            size, status, record = entry.decode().split()
+            self._link.run(_DROP, [record], size, bodies.dropped(int(status)))
+        return bool(going)
