@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from onbudget.stores.platforms import CI_JOBS, PLATFORMS
 from tests.peer import Peer
 
 ROOT = Path(__file__).parent.parent
@@ -31,8 +32,10 @@ def pytest_runtest_makereport():
 def plain_environment(monkeypatch, tmp_path):
     """No test sees the machine's proxies or settings, or leaves state in the user's home."""
     for name in list(os.environ):
-        if re.fullmatch(r"ONBUDGET_.*|KUBERNETES_.*|.*_PROXY", name.upper()):
+        if re.fullmatch(r"ONBUDGET_.*|.*_PROXY", name.upper()):
             monkeypatch.delenv(name)
+    for variable in (*CI_JOBS, *(variable for _, variable, _ in PLATFORMS)):
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
@@ -87,11 +90,11 @@ class Served:
 
 @pytest.fixture
 def spawn(tmp_path):
-    """`spawn(command)` starts a process in `tmp_path`, and ends it after the test."""
+    """`spawn(command)` starts a process in `tmp_path` or `folder`, and ends it after the test."""
     started = []
 
-    def start(command, env=None):
-        started.append(Served(command, tmp_path, env or {}))
+    def start(command, env=None, folder=tmp_path):
+        started.append(Served(command, folder, env or {}))
         return started[-1]
 
     yield start

@@ -102,10 +102,9 @@ def keys(tmp_path, *arguments):
 
 def test_one_app_is_one_app_under_every_server_and_its_twin_is_another(run, tmp_path):
     (tmp_path / "go").touch()
-    (tmp_path / "entry.py").write_text("from shop import app as application")
     *same, twin = urls(
         run("onbudget serve", "shop:app", "--workers", "2"),
-        run("uvicorn", "entry:application"),
+        run("uvicorn", "shop:app"),
         run("gunicorn", "shop:app", "--workers", "2", "--preload"),
         run("uvicorn", "shop:twin"),
     )
@@ -154,7 +153,7 @@ def test_a_restarted_server_has_full_buckets_and_leaves_no_table_behind(run, tmp
         [url] = urls(server := run("uvicorn", "shop:app"))
         assert [order(url, "k", "/limited").status_code for _ in range(7)] == [200] * 6 + [429]
         server.kill()
-    [folder] = (tmp_path / "state" / "onbudget").iterdir()
+    [folder] = (tmp_path / "state" / "onbudget").glob("[!.]*")
     asyncio.run(call(Middleware(Handler(), rate=1)))
     assert not table_file(folder).exists()
 

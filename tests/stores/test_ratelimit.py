@@ -160,13 +160,24 @@ def test_bad_settings_stop_the_start(options, message):
     assert "hunter2" not in str(caught.value)
 
 
-def test_under_kubernetes_the_store_must_be_chosen(monkeypatch):
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "192.0.2.1")
-    for options in ({}, {"idempotency": False, "rate": 5}):
-        with pytest.raises(ConfigError, match=r'redis://.*"embedded"'):
-            Middleware(Handler(), **options)
-    assert Middleware(Handler(), store="embedded").settings.store == "embedded"
-    assert Middleware(Handler(), idempotency=False).settings.store is None
+async def test_repeated_lifespans_keep_the_limits_and_the_outcomes(guard, tmp_path):
+    handler = Handler()
+
+    async def with_lifespan(scope, receive, send):
+        if scope["type"] == "http":
+            return await handler(scope, receive, send)
+        return await send({"type": "lifespan.shutdown.complete"})
+
+    app = guard(with_lifespan, rate=0.001, burst=4, name="a", store_dir=str(tmp_path))
+    answers, opened = [], []
+    for key in "aabbcc":
+        answers.append(await call(app, key=key))
+        opened.append(app._store.limits)
+        await call(app, type="lifespan")
+        # A server ends after its only lifespan, and must leave no table behind.
+        assert table_file(tmp_path / "a").exists() == (len(answers) > 1)
+    assert [answer.status for answer in answers] == [201] * 4 + [429] * 2
+    assert (handler.runs, len(set(opened))) == (2, 2)
 
 
 @pytest.mark.looptime

@@ -9,21 +9,23 @@ from onbudget.core.durations import Duration
 from onbudget.core.errors import ConfigError
 from onbudget.core.schema import build, keys_of
 from onbudget.core.settings import RequestSettings, RouteSettings
+from onbudget.server import command_line, naming
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit
 from onbudget.server.budget import BudgetLayer
 from onbudget.server.callers import Callers
 from onbudget.server.failures import FailureLayer
 from onbudget.server.idempotency import IdempotencyLayer
-from onbudget.server.naming import locate
 from onbudget.server.observation import METRICS_PATH, ObservationLayer, answer_scrape
 from onbudget.server.overload import OverloadLayer
 from onbudget.server.probes import PROBES, answer_probe
 from onbudget.server.ratelimit import RateLimitLayer, limits_rate
 from onbudget.server.routes import Routes, route_path
+from onbudget.stores.platforms import refuse_default_store
 from onbudget.stores.store import Store
 
 GUARDED = "onbudget.guarded"
 """Left in the lifespan's state, so that `onbudget serve` knows that the app has a middleware."""
+_MOST_ADDRESSES = 16
 
 
 class Configured(Protocol):
@@ -83,6 +85,8 @@ class Middleware:
         self._fault: ConfigError | None = None
         self._store: Store | None = None
         self._located = False
+        self._addresses: set[str] = set()
+        self._last_address: object = object()
         try:
             self.settings = _settings(config, options)
             listed = dict(config.routes if config else {})
@@ -91,6 +95,9 @@ class Middleware:
             self._routes = Routes(listed)
             self._own_paths = (*PROBES, METRICS_PATH) if self.settings.metrics else PROBES
             self._chain = self._layers(listed, caller)
+            # Under any other program, only the first call shows whether a server makes it.
+            if self._store and self.settings.store is None and command_line.server():
+                refuse_default_store()
             self._observed = ObservationLayer(self._chain, self.settings)
         except ConfigError as fault:
             # Starlette builds its middleware inside the lifespan call. Servers take an error
@@ -119,11 +126,8 @@ class Middleware:
         return chain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._located:
-            # Not before now is the app in the variable that it is named after.
-            if self._store is not None:
-                locate(self._store, self.settings, self, self.app, scope.get("app"))
-            self._located = True
+        if scope.get("server") != self._last_address:
+            await self.find_store(scope)
         if scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
         elif self._fault is not None:
@@ -147,16 +151,33 @@ class Middleware:
             await self.app(scope, receive, send)
 
     async def aclose(self) -> None:
-        """Store the last outcomes and let go of the store. The lifespan's shutdown does this."""
+        """Store the last outcomes and let go of the store, for an app that has no lifespan."""
         if self._store is not None:
             await self._store.close()
+
+    async def find_store(self, scope: Scope) -> None:
+        """Tell the store which app this is, and on which address a call has come in."""
+        self._last_address = address = scope.get("server")
+        if self._store is None or self._fault is not None:
+            return
+        if not self._located:
+            self._located = True
+            try:
+                naming.locate(self._store, self.settings, scope, (self, self.app))
+            except ConfigError as fault:
+                self._fault = fault
+        # An adapter such as Mangum takes the address from the Host header, so there may be any.
+        if len(self._addresses) < _MOST_ADDRESSES and str(address) not in self._addresses:
+            self._addresses.add(str(address))
+            if self.settings.idempotency:
+                await self._store.serve_on(naming.addresses(scope))
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.get("state", {})[GUARDED] = self
 
         async def close_and_send(message: Message) -> None:
-            if message["type"].startswith("lifespan.shutdown."):
-                await self.aclose()
+            if self._store is not None and message["type"].startswith("lifespan.shutdown."):
+                await self._store.end_lifespan()
             await send(message)
 
         if self._fault is None:

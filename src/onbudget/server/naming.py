@@ -1,5 +1,5 @@
-"""Name an app after where it lives: alike in every worker and after a restart, and unlike any
-other app on the machine."""
+"""Name an app after the command that serves it: alike in every worker and after a restart, and
+unlike any other app on the machine."""
 
 import atexit
 import hashlib
@@ -17,32 +17,70 @@ from itertools import takewhile
 from pathlib import Path
 
 from onbudget.core.settings import RequestSettings
+from onbudget.server import command_line
+from onbudget.server.asgi import Scope
+from onbudget.stores.aliases import Identity
+from onbudget.stores.platforms import refuse_default_store
 from onbudget.stores.store import Store
 
-_SERVERS = ("uvicorn", "gunicorn", "hypercorn", "granian", "daphne")
 _TEST_RUNNERS = ("_pytest.", "unittest.case", "unittest.loader", "unittest.suite")
-_APP_ARGUMENT = re.compile(r"([\w.]+):([A-Za-z_][\w.]*(?:\(.+\))?)(?:\(\))?")
 
 
-def locate(
-    store: Store, settings: RequestSettings, guard: object, wrapped: object, framework: object
-) -> None:
-    """Settle the store's name and folder. `guard` is the middleware, and `wrapped` its app."""
+def locate(store: Store, settings: RequestSettings, scope: Scope, apps: Sequence[object]) -> None:
+    """Settle the store's name and folder. `apps` are the middleware and the app inside it."""
+    framework = scope.get("app")
     testing = _under_test_runner()
-    if store.name is None and not testing:
-        if any(server in sys.modules for server in _SERVERS):
-            store.name = _variable([guard, wrapped, framework]) or _command()
-        else:
-            store.name = _variable([guard, framework])
+    named = None if testing else command_line.named_app()
+    # A server says which version of the ASGI specification it follows. Most test clients do not.
+    served = not testing and bool(named or "spec_version" in scope.get("asgi", ()))
+    if served and settings.store is None:
+        refuse_default_store()
+    # A script may call its app in-process first, and then serve it.
+    may_serve = any(server in sys.modules for server in command_line.SERVERS)
+    if settings.name is None and not testing and (served or may_serve or settings.store_dir):
+        identity = _identify(named or command_line.program(), [*apps, framework])
+        store.identify(identity, _mount_point(scope))
+        return
     # Tests and scripts must not meet the keys of their last run, nor those of a real server.
-    if (testing or store.name is None) and settings.store_dir is None:
+    if (testing or settings.name is None) and settings.store_dir is None:
         store.root = _scratch()
-    if store.name is None:
+    if settings.name is None:
         # Kept on the app, since Litestar makes a middleware for each of its routes.
         holder = getattr(framework, "state", None) if hasattr(framework, "asgi_router") else None
-        store.name = getattr(holder, "onbudget_name", f"unnamed-{secrets.token_hex(8)}")
+        name = getattr(holder, "onbudget_name", f"unnamed-{secrets.token_hex(8)}")
+        store.rename(name)
         if holder is not None:
-            holder.onbudget_name = store.name
+            holder.onbudget_name = name
+
+
+def addresses(scope: Scope) -> set[str]:
+    """Where the app is served, as far as the command line and this call show."""
+    found = command_line.addresses()
+    if any(address.endswith(":0") for address in found):
+        return set()  # The system chose the port, and may give it to any other app next time.
+    host, port, *_ = scope.get("server") or ("", None)
+    if host:  # For a Unix socket, servers give the path, and None or 0 as the port.
+        number = int(str(port)) if str(port).isdecimal() else 0
+        found.add(command_line.address(str(host), number or None))
+    return found
+
+
+def _identify(target: command_line.Target, apps: Sequence[object]) -> Identity:
+    name = _name(target.file, target.attribute)
+
+    def is_gone(attribute: str) -> bool:
+        return target.module in sys.modules and not command_line.defines(target.module, attribute)
+
+    return Identity(name, *target, is_gone, _older_names(apps, name))
+
+
+def _mount_point(scope: Scope) -> str:
+    """Tells apart the apps that are mounted in one Starlette app, each with its own limits."""
+    if "app_root_path" not in scope:
+        return ""
+    parts = scope["root_path"].removeprefix(scope["app_root_path"]).split("/")
+    varying = {str(value) for value in scope.get("path_params", {}).values()}
+    return "/".join("*" if part in varying else part for part in parts)
 
 
 def _under_test_runner() -> bool:
@@ -54,38 +92,37 @@ def _under_test_runner() -> bool:
     return any(module.startswith(_TEST_RUNNERS) for module in own)
 
 
-def _variable(candidates: Sequence[object]) -> str | None:
-    """A name from the module variable that holds the first of `candidates` that any holds."""
-    rank = {id(app): -n for n, app in enumerate(reversed(candidates)) if app is not None}
+def _older_names(apps: Sequence[object], name: str) -> list[str]:
+    """The names under which version 0.1 may have stored this app's keys, the likeliest first.
+
+    It took one of the module variables that hold the app. With none, it took the app on the command
+    line, as `name` does, or else the scripts there.
+    """
+    rank = {id(app): -n for n, app in enumerate(reversed(apps)) if app is not None}
     found = []
     # Modules are listed as they finish loading: the one that made the app, before its importers.
-    for order, (name, module) in enumerate(sys.modules.copy().items()):
+    for order, (module_name, module) in enumerate(sys.modules.copy().items()):
         variables = vars(module) if type(module) is type(sys) else {}
         if variables.get("__file__") and not rank.keys().isdisjoint(
             map(id, list(variables.values()))
         ):
-            is_script = name in ("__main__", "__mp_main__")
+            is_script = module_name in ("__main__", "__mp_main__")
             found += [
                 (rank[id(value)], is_script, order, variable, variables["__file__"])
                 for variable, value in variables.copy().items()
                 if id(value) in rank
             ]
-    return _name(min(found)[4], min(found)[3]) if found else None
+    if found:
+        return [*(_name(file, variable) for *_, variable, file in sorted(found)), name]
+    scripts = [os.path.realpath(argument) for argument in sys.argv if argument.endswith(".py")]
+    if any(argument.partition(":")[0] in sys.modules for argument in sys.argv if ":" in argument):
+        return [name]
+    return [name, _name(os.getcwd(), " ".join(scripts))]
 
 
-def _command() -> str:
-    """A name from the command line, for an app that a factory made."""
-    for argument in sys.argv[1:]:
-        match = _APP_ARGUMENT.fullmatch(argument)
-        if match and (file := getattr(sys.modules.get(match[1]), "__file__", None)):
-            return _name(file, match[2])
-    scripts = [argument for argument in sys.argv if argument.endswith(".py")]
-    return _name(os.getcwd(), " ".join(map(os.path.realpath, scripts)))
-
-
-def _name(file: str, variable: str) -> str:
+def _name(file: str | Path, attribute: str) -> str:
     path = Path(file).resolve()
-    digest = hashlib.sha256(os.fsencode(f"{path}:{variable}")).hexdigest()[:12]
+    digest = hashlib.sha256(os.fsencode(f"{path}:{attribute}")).hexdigest()[:12]
     return (
         re.sub(r"[^\w.]+", "-", f"{path.parent.name}.{path.stem}", flags=re.A)[-48:] + f"-{digest}"
     )

@@ -111,6 +111,8 @@ class Worker(uvicorn.Server):
         await super().startup(sockets=[])
         try:
             self._guard_app()
+            if self._guard is not None:  # It was made too late to see the lifespan begin.
+                await self._guard.find_store({"type": "lifespan"})
         except ConfigError:
             await self.lifespan.shutdown()
             raise

@@ -40,12 +40,14 @@ _tables = weakref.WeakValueDictionary()
 _opening = threading.Lock()
 
 
-def shared_buckets(folder: Path, clock: Clock) -> "SharedBuckets":
-    """The table of the app that `folder` stands for."""
+def shared_buckets(
+    folder: Path, clock: Clock, earlier: "SharedBuckets | None" = None
+) -> "SharedBuckets":
+    """The table of the app that `folder` stands for. A new one goes on from `earlier`, if given."""
     with _opening:
         table = _tables.get((os.getpid(), folder))
         if table is None or table.closed:
-            table = _tables[os.getpid(), folder] = SharedBuckets(table_file(folder))
+            table = _tables[os.getpid(), folder] = SharedBuckets(table_file(folder), earlier)
             _sweep(table_file(folder).parent)
         table.clock = clock
         table.users += 1
@@ -59,19 +61,21 @@ def table_file(folder: Path) -> Path:
 
 
 class SharedBuckets:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, earlier: "SharedBuckets | None" = None) -> None:
+        content = earlier._memory.tobytes() if earlier else bytes(_SIZE)
         self.clock: Clock = time.monotonic
         self.users = 0
         self.closed = False
         self._threads = threading.Lock()
         self._fd: int | None = None
         try:
-            self._fd = _attach(file)
+            self._fd = _attach(file, content)
             self._detach = weakref.finalize(self, _detach, self._fd, file)
             memory = memoryview(mmap.mmap(self._fd, _SIZE))
         except (OSError, ValueError) as error:
             log.error("Each worker keeps its own rate limits: %s: %s", file, error)
-            memory = memoryview(bytearray(_SIZE))
+            memory = memoryview(bytearray(content))
+        self._memory: memoryview = memory
         self._tags, self._full_at = memory.cast("Q"), memory.cast("d")
 
     def take(self, buckets: Sequence[Bucket]) -> float:
@@ -149,7 +153,7 @@ def _row(bucket: Bucket) -> int:
     return row * 2 * _WAYS
 
 
-def _attach(file: Path) -> int:
+def _attach(file: Path, content: bytes) -> int:
     if os.name != "posix":
         raise OSError("this system has no POSIX file locks")
     while True:
@@ -161,7 +165,7 @@ def _attach(file: Path) -> int:
             if os.fstat(fd).st_nlink:  # Or else its last user removed it while we waited.
                 # A server starts with full buckets. Every byte is written, since to touch a hole
                 # in a mapped file on a full disk kills the process.
-                if _alone(fd) and os.pwrite(fd, bytes(_SIZE), 0) < _SIZE:
+                if _alone(fd) and os.pwrite(fd, content, 0) < _SIZE:
                     raise OSError("no space is left")
                 lockf(fd, LOCK_SH, 1, _PRESENCE)
                 lockf(fd, LOCK_UN, 1, _TURN)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from onbudget.core.alarms import Clock, clock
 from onbudget.core.errors import ConfigError
-from onbudget.core.settings import RequestSettings, under_kubernetes
+from onbudget.core.settings import RequestSettings
+from onbudget.stores.aliases import AliasedKeys, Aliases, Identity
 from onbudget.stores.folders import app_folder, default_root
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Keys, Limits
-from onbudget.stores.shared_buckets import shared_buckets
+from onbudget.stores.shared_buckets import SharedBuckets, shared_buckets
 from onbudget.stores.sqlite_keys import SqliteKeys
 
 
@@ -41,57 +42,101 @@ def store_root(settings: RequestSettings) -> Path:
     return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
 
 
-def open_keys(url: str | None, root: Path, name: str) -> Keys:
+def open_keys(
+    url: str | None, root: Path, name: str, limit: int = RequestSettings.max_store_size
+) -> Keys:
     if url is None:
-        return SqliteKeys(app_folder(root, name))
+        return SqliteKeys(app_folder(root, name), limit=limit)
     from onbudget.stores.redis_keys import RedisKeys
 
-    return RedisKeys(url, name)
+    return RedisKeys(url, name, limit=limit)
 
 
 class Store:
-    """One app's limits and keys. After `close`, the next use opens them again."""
+    """One app's limits and keys. After `close`, the next use opens them again.
+
+    With no name in the settings, `identify` or `rename` must come before the first use.
+    """
 
     def __init__(self, settings: RequestSettings) -> None:
-        if settings.store is None and under_kubernetes():
-            raise ConfigError(
-                "Under Kubernetes, store has no default: replicas with a store each would repeat "
-                'each other\'s writes and multiply the limits. Set store = "redis://HOST:6379" and '
-                'a name, or store = "embedded" if there is only ever one replica.'
-            )
         self._url = redis_url(settings)
+        self._max_size = settings.max_store_size
         self.embedded = self._url is None
         self.root = store_root(settings)
-        self.name = settings.name
-        """With none in the settings, the middleware finds one before the first use."""
         self.limits: Limits | None = None
+        self._name = settings.name
+        self._mount_point = ""
+        self._aliases: Aliases | None = None
         self._keeper: Keeper | None = None
+        self._table: SharedBuckets | None = None
+        self._lifespans = 0
         self._opening = threading.Lock()
+
+    @property
+    def name(self) -> str | None:
+        """The name under which the keys are kept. It is final once a key has been claimed."""
+        return (self._aliases and self._aliases.name) or self._name
+
+    def rename(self, name: str) -> None:
+        self._name = name
+
+    def identify(self, identity: Identity, mount_point: str) -> None:
+        """The keys follow the app's aliases. The limits need none: a restart resets them anyway."""
+        self._name, self._mount_point = identity.name, mount_point
+        self._aliases = Aliases(self.root, identity)
+
+    async def serve_on(self, addresses: set[str]) -> None:
+        aliases = self._aliases
+        if aliases is not None and not (aliases.addresses and aliases.addresses >= addresses):
+            aliases.addresses |= addresses
+            await asyncio.to_thread(aliases.adopt)
 
     async def open_limits(self) -> Limits:
         return await asyncio.to_thread(self._open_limits, clock())
 
     def keeper(self) -> Keeper:
-        assert self.name is not None
-        self._keeper = self._keeper or Keeper(open_keys(self._url, self.root, self.name))
+        if self._keeper is None:
+            assert self._name is not None
+            self._keeper = Keeper(
+                AliasedKeys(self._aliases, self.root, self._max_size)
+                if self._aliases
+                else open_keys(self._url, self.root, self._name, self._max_size)
+            )
         return self._keeper
 
+    async def end_lifespan(self) -> None:
+        """Store the last outcomes. The process may end next, but it may also go on.
+
+        Mangum, for one, runs a whole lifespan around each request. So the limits are remembered,
+        and from the second lifespan on everything stays open until the process ends.
+        """
+        self._lifespans += 1
+        if self._lifespans == 1:
+            await self._let_go()
+        elif self._keeper is not None:
+            await self._keeper.flush()
+
     async def close(self) -> None:
+        await self._let_go()
+        self._table = None
+
+    async def _let_go(self) -> None:
         parts, self.limits, self._keeper = (self._keeper, self.limits), None, None
         for part in parts:
             if part is not None:
                 await asyncio.to_thread(part.close)
 
     def _open_limits(self, clock: Clock) -> Limits:
-        assert self.name is not None
+        assert self._name is not None
         with self._opening:
             if self.limits is not None:
                 return self.limits
-            local = shared_buckets(app_folder(self.root, self.name), clock)
+            folder = app_folder(self.root, self._name + self._mount_point)
+            self._table = shared_buckets(folder, clock, self._table)
             if self._url is None:
-                self.limits = local
+                self.limits = self._table
             else:
                 from onbudget.stores.redis_limits import RedisLimits
 
-                self.limits = RedisLimits(self._url, self.name, local)
+                self.limits = RedisLimits(self._url, self._name, self._table)
             return self.limits
