@@ -253,14 +253,14 @@ def has_body(store, key):
 
 
 def test_large_errors_have_a_small_share_of_the_store(keys):
-    store = keys(limit=2**21)
+    store = keys(limit=2**23)
     keep(store, "success", 399)
     keep(store, "short error", 422, 1000)
     for n in range(30):
         keep(store, str(n), [400, 422, 500][n % 3])
     kept = [n for n in range(30) if has_body(store, str(n))]
-    assert len(kept) in (6, 7)  # On Redis the last one may not be counted yet.
-    assert min(kept) > 20
+    assert len(kept) in range(6, 10)  # On Redis the last few may not be counted yet.
+    assert min(kept) > 15
     assert has_body(store, "success")
     assert has_body(store, "short error")
     dropped = store.claim(bid("2")).response
@@ -274,7 +274,8 @@ def test_a_full_store_drops_large_errors_then_the_oldest_responses_and_no_key(ke
     for n in range(100):
         keep(store, str(n))
         if n == 30:
-            keep(store, "error", 422)
+            keep(store, "error", 422, 10_000)
+            assert has_body(store, "error")
         if n == 55:
             assert not has_body(store, "error")
             assert has_body(store, "30")

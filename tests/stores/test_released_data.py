@@ -40,7 +40,7 @@ def test_sqlite_is_read_whole_and_its_older_worker_goes_on(tmp_path):
     with (
         closing(sqlite3.connect(tmp_path / FILE, isolation_level=None)) as older,
         closing(sqlite3.connect(tmp_path / "holder-alive", isolation_level=None)) as presence,
-        closing(SqliteKeys(tmp_path, limit=16 * 12_000)) as store,
+        closing(SqliteKeys(tmp_path, limit=64 * 12_000)) as store,
     ):
         presence.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         older.executescript(SCHEMA)

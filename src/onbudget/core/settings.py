@@ -62,7 +62,7 @@ class RequestSettings(Limits):
     max_keyed_request: Count = 8 * 2**20
     max_keyed_response: Annotated[int, Meta(ge=0, le=2**28)] = 2**20
     max_keyed_memory: Count = 256 * 2**20
-    max_store_size: Count = 2**30
+    max_store_size: Count = 4 * 2**30
     shedding: bool = True
     probes: bool = True
     metrics: bool = False

@@ -11,7 +11,7 @@ from onbudget.stores.protocol import Response
 SMALL = 512
 """A response of up to this many bytes is about the size of its key, and is never dropped."""
 LARGE = 4096
-ERROR_SHARE = 1 / 16
+ERROR_SHARE = 1 / 64
 """The part of `max_store_size` that large error responses may fill."""
 BATCH = 16
 """How many are dropped in one step. No request pays for a big clean-up."""
