@@ -247,10 +247,10 @@ async def test_a_newer_record_in_redis_is_refused_and_blocks_no_other(on_redis, 
     app = on_redis(Handler())
     await call(app, key="k")
     [record] = own_redis.client.keys()
-    own_redis.client.hset(record, "version", 2)
+    own_redis.client.hset(record, "version", 3)
     before = own_redis.client.hgetall(record)
     assert (await call(app, key="k")).status == 503
-    assert "version 2" in caplog.text
+    assert "version 3" in caplog.text
     assert (await call(app, key="another")).status == 201
     assert own_redis.client.hgetall(record) == before
 

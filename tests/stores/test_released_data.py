@@ -75,3 +75,6 @@ def test_redis_is_read_whole(shared_redis, name):
         found = [store.claim(bid(key)) for key in records]
         assert found == [REPLAY, Record("running", b"f"), Record("unknown", b"f")]
         assert list(map(encode, store.unknown())) == [CLAIM]
+        store.claim(bid("new"))
+    slot = hashlib.sha256(b"new").hexdigest()[:32]
+    assert shared_redis.client.hget(f"onbudget:{name}:key:{{{slot}}}", "version") == b"2"

@@ -35,7 +35,7 @@ class Server:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *command],
             cwd=cwd,
-            env=inherited | dict(env or {}),
+            env=inherited | {"ONBUDGET_STORE": "embedded"} | dict(env or {}),
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,

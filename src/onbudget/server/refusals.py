@@ -13,7 +13,8 @@ _PROBLEMS = {
     "response_not_kept": (
         410,
         "The request with this Idempotency-Key ran, and was answered with status {}. That response "
-        "was too large to keep, or broke off. The request has not been run again.",
+        "was not kept: it was too large, broke off, or was dropped to save space. "
+        "The request has not been run again.",
     ),
     "request_too_large": (413, "A request with an Idempotency-Key may have {} bytes at most."),
     "key_reused": (

@@ -17,7 +17,9 @@ from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response, Stor
 from onbudget.stores.redis_bodies import RedisBodies
 from onbudget.stores.redis_link import NOW, Link
 
-VERSION = 1
+VERSION = 2
+"""Version 1 differs only in its fingerprints. A worker that cannot compare a fingerprint must
+answer 503, and not a 422 that may lead its caller to use a new key."""
 LEASE = 5.0
 # The parts of `maxmemory` that may be used. The rest is for running writes and for other clients.
 _SHARE_IF_EVICTING, _SHARE_OTHERWISE = 0.8, 0.95
@@ -30,7 +32,7 @@ local record, void = KEYS[1], KEYS[2]
 local token, fingerprint, claim, lease, lifetime, extra = unpack(ARGV)
 local version, holder, held_for, lapses, doubted, response = unpack(redis.call('HMGET', record,
   'version', 'token', 'fingerprint', 'lapses', 'doubted', 'response'))
-if version and version ~= '{VERSION}' then
+if version and version ~= '1' and version ~= '{VERSION}' then
   if extra == 'release' then return end
   return redis.error_reply('ERR a record has format version ' .. version ..
     ', and this onbudget reads {VERSION}. Upgrade onbudget')
