@@ -25,9 +25,9 @@ class Link:
         )
         self.requests, self.last = {}, None
 
-    def answer(self, request, status=200, body=b"ok"):
+    def answer(self, request, status=200, body=b"ok", headers=()):
         with self.lock, suppress(h2.exceptions.ProtocolError, OSError):
-            self.h2.send_headers(request.stream, [(":status", str(status))])
+            self.h2.send_headers(request.stream, [(":status", str(status)), *headers])
             for start in range(0, len(body), 16384):
                 self.h2.send_data(request.stream, body[start : start + 16384])
             self.h2.end_stream(request.stream)

@@ -138,3 +138,9 @@ async def test_each_form_of_aiohttps_timeout(peer, timeout, left):
 def seconds_left(server):
     header = server.seen[0].headers["Request-Timeout-Ms"]
     return header and int(header) / 1000
+
+
+async def test_aiohttps_own_total_ends_a_call_as_ours_does(peer):
+    async with ClientSession(timeout=aiohttp.ClientTimeout(total=0.2)) as session:
+        with pytest.raises(DeadlineExceeded, match="total of 200 ms"):
+            await session.get(peer(hang).url)

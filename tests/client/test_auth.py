@@ -6,6 +6,7 @@ import io
 import itertools
 import pickle
 import threading
+from contextlib import suppress
 
 import aiohttp
 import httpx2
@@ -194,3 +195,75 @@ async def test_an_aiohttp_middleware_may_raise_for_a_status_and_fetch_a_token(pe
             await session.get(api.url)
         await asyncio.sleep(0)
     assert len(api.seen) == len(issuer.seen) == 5
+
+
+def counting():
+    nonces = itertools.count()
+
+    def sign(request):
+        request.headers["Authorization"] = f"session {next(nonces)}"
+        return request
+
+    return sign
+
+
+def test_a_retry_keeps_an_identity_and_a_body_that_were_set_after_auth(peer):
+    def as_another(request):
+        request.headers["Authorization"] = "another"
+
+    def redact(request):
+        request.stream = httpx2.ByteStream(b"****")
+
+    server = peer(*[reply(503), reply()] * 3)
+    for hook in (as_another, redact):
+        client = Client(policy=QUICK, auth=counting(), event_hooks={"request": [hook]})
+        client.put(server.url, content=b"4242")
+    session = Session(policy=QUICK)
+    prepared = session.prepare_request(requests.Request("GET", server.url, auth=counting()))
+    as_another(prepared)
+    session.send(prepared)
+    seen = [(seen.headers["Authorization"], seen.body) for seen in server.seen]
+    assert seen[:2] == [("another", b"4242")] * 2
+    assert seen[2:4] == [("session 0", b"****"), ("session 1", b"****")]
+    assert seen[4:] == [("another", b"")] * 2
+
+
+@pytest.mark.parametrize("keeps_a_key", [True, False])
+async def test_a_signature_always_covers_the_key_that_is_sent(connect, peer, keeps_a_key):
+    server, numbers = peer(reset, reply()), itertools.count()
+
+    def sign(request):
+        if not (keeps_a_key and KEY in request.headers):
+            request.headers[KEY] = f"k{next(numbers)}"
+        request.headers["Signed"] = f"{request.headers[KEY]} {next(numbers)}"
+
+    await connect()("POST", server.url, b"order", **signing(connect, sign))
+    assert headers_of(server, "Signed") == ["k0 1", "k0 2" if keeps_a_key else "k0 1"]
+
+
+class SecondRun(httpx2.Auth):
+    def __init__(self, trouble):
+        self.steps = [lambda: asyncio.sleep(0), trouble]
+
+    async def async_auth_flow(self, request):
+        await self.steps.pop(0)()
+        yield request
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("trouble", [lambda: asyncio.sleep(60), lambda: 1 / 0])
+async def test_trouble_with_a_hedges_auth_does_not_cost_the_first_answer(looptime, trouble):
+    transport = httpx2.MockTransport(lambda request: asyncio.sleep(0.3, httpx2.Response(200)))
+    client = AsyncClient(transport=transport, policy=Policy(timeouts=[0.1, 1], hedge=True))
+    assert (await client.get("http://test", auth=SecondRun(trouble))).is_success
+    assert looptime == 0.3
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("policy", [{}, {"timeouts": [0.1, 9], "hedge": True}])
+async def test_the_total_interrupts_auth_that_runs_again(looptime, policy):
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(503))
+    client = AsyncClient(transport=transport, policy=Policy(total=1, **policy))
+    with suppress(httpx2.TimeoutException):  # A hedged call still has its 503 to return.
+        await client.get("http://test", auth=SecondRun(lambda: asyncio.sleep(60)))
+    assert looptime == 1

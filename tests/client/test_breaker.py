@@ -83,6 +83,14 @@ async def test_a_busy_broken_route_does_not_starve_a_quiet_good_one(seed, broken
     assert "open" in await asyncio.gather(*bad)
 
 
+async def test_one_bad_record_does_not_block_the_others_but_several_do():
+    stock = Dependency(lambda request: after(0, 200 if "7" in request.url.path else 500)(request))
+    assert [await stock.ask("/items/13") for _ in range(51)][-1] == "open"
+    assert await stock.ask("/items/7") == 200
+    assert [await stock.ask(f"/items/{13 + n % 2}") for n in range(51)][-1] == "open"
+    assert await stock.ask("/items/15") == "open"
+
+
 async def test_reads_go_on_while_writes_to_the_same_path_all_fail():
     stock = Dependency(lambda request: after(0, 200 if request.method == "GET" else 500)(request))
     assert [await stock.ask(method="POST") for _ in range(51)][-1] == "open"

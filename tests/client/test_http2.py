@@ -1,6 +1,7 @@
 """HTTP/2 is as reliable as HTTP/1.1. Writes have no key here, so none may be sent twice."""
 
 import asyncio
+import gc
 import io
 import random
 import socket
@@ -232,3 +233,26 @@ async def test_closing_the_client_leaves_no_task(server):
         await client.get(server().url)
     await asyncio.sleep(0.01)
     assert asyncio.all_tasks() == before
+
+
+async def test_a_wrong_length_fails_only_its_own_call_and_a_304_has_no_body(server):
+    def promising(status):
+        return lambda link, r: link.answer(r, status, b"", [("content-length", "9")])
+
+    peer = server(hold, promising(304), promising(200))
+    async with AsyncClient(**HTTP2, policy=ONCE) as client:
+        neighbour = asyncio.create_task(client.post(peer.url))
+        await arrivals(peer, 1)
+        assert (await client.get(peer.url)).status_code == 304
+        with pytest.raises(httpx2.RemoteProtocolError):
+            await client.get(peer.url)
+        peer.links[0].answer(peer.seen[0])
+        assert (await neighbour).text == "ok"
+
+
+async def test_a_client_that_is_never_closed_lets_go_of_its_connection(server):
+    peer = server()
+    await AsyncClient(**HTTP2).get(peer.url)
+    await asyncio.sleep(0)
+    gc.collect()
+    await asyncio.to_thread(eventually, lambda: peer.links[0].sock.fileno() < 0)

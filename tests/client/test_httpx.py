@@ -370,14 +370,15 @@ async def test_the_default_header_timeout_cuts_only_if_an_equal_retry_can_follow
 
 
 @pytest.mark.looptime
-@pytest.mark.parametrize("takes", [0.35, 0.6, 1.0, 1.15, 60])
-async def test_a_cut_write_gets_its_answer_if_it_ends_within_the_ladder(looptime, takes):
+@pytest.mark.parametrize("hint", [{}, {"retry-after": "1"}])
+@pytest.mark.parametrize("takes", [0.35, 0.6, 1.0, 60])
+async def test_a_cut_write_gets_its_answer_if_it_ends_within_the_ladder(looptime, takes, hint):
     sent = []
 
     async def answer(request):
         sent.append(now := asyncio.get_running_loop().time())
         await asyncio.sleep(takes if len(sent) == 1 else 0.001)
-        return httpx2.Response(201 if now >= takes else 409)
+        return httpx2.Response(201 if now >= takes else 409, headers=hint)
 
     policy = Policy(timeouts=[0.3, 1], backoff=0, idempotency_keys=True)
     response = await AsyncClient(transport=httpx2.MockTransport(answer), policy=policy).post(

@@ -12,14 +12,14 @@ import pytest
 from onbudget import AsyncClient, Client, Policy
 from onbudget.client.aiohttp import ClientSession
 from onbudget.client.requests import Session
-from onbudget.core.quota import OPENING
+from onbudget.core import replicas
 from tests.client.conftest import Aiohttp
 from tests.peer import hang, reply, reset
 
 
-def per_connection(*replicas):
+def per_connection(*steps):
     """A balancer that gives each new connection to the next replica."""
-    turns = itertools.cycle(replicas)
+    turns = itertools.cycle(steps)
 
     def step(handler):
         if not hasattr(handler, "replica"):
@@ -113,11 +113,42 @@ async def survives_a_dead_pool(client, peer, dead):
         assert [write.status for write in writes] == [200] * 4
 
 
-async def test_an_outage_does_not_become_a_storm_of_handshakes(connect, peer):
+async def test_an_outage_does_not_become_a_storm_of_handshakes(connect, peer, monkeypatch):
+    monkeypatch.setattr(replicas, "RECONNECTS", 10)
+    monkeypatch.setattr(replicas, "RECONNECTS_PER_SECOND", 0)
     server, client = peer(reply(503)), connect(attempts=1, breaker=False)
-    for _ in range(100):
+    for _ in range(30):
         await client("GET", server.url)
-    assert OPENING <= len({seen.port for seen in server.seen}) < 50
+    assert len({seen.port for seen in server.seen}) == 11
+
+
+async def test_a_balancer_that_counts_connections_does_not_choose_the_sick_one_again(connect, peer):
+    connections = [[], []]
+
+    def least_connections(handler):
+        if not any(handler in each for each in connections):
+            for each in connections:
+                each[:] = [other for other in each if not other.hung_up_within(0.05)]
+            min(connections, key=len).append(handler)
+        reply(503 if handler in connections[0] else 200)(handler)
+
+    assert (await connect()("GET", peer(least_connections).url)).status == 200
+
+
+async def test_a_whole_pool_of_connections_to_a_sick_address_is_left(connect, peer, resolve):
+    first = peer(reply(503, after=0.2))
+    peer(port=first.port, host="127.0.0.2")
+    resolve("127.0.0.1", "127.0.0.2")
+    client, url = connect(attempts=1), f"http://service.test:{first.port}"
+    await asyncio.gather(*(client("GET", url) for _ in range(30)))
+    assert [(await client("GET", url)).status for _ in range(5)] == [200] * 5
+
+
+def test_an_address_that_failed_comes_last_for_a_while():
+    known = replicas.Replicas()
+    known.unreachable("a", 0)
+    assert (known.best_first("abc", 1), known.avoids_any(1)) == (["b", "c", "a"], True)
+    assert (known.best_first("cab", 31), known.avoids_any(31)) == (["c", "a", "b"], False)
 
 
 async def test_a_429_keeps_its_connection(connect, peer):

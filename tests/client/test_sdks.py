@@ -1,8 +1,10 @@
 """The manual's recipe for SDKs, with the real packages and a server of our own."""
 
+import asyncio
 import json
 
 import anthropic
+import httpx2
 import openai
 import pytest
 
@@ -44,6 +46,20 @@ async def test_a_refusal_that_invites_a_retry_is_survived(ask, peer, refusal):
     server = peer(refusal, refusal, ANSWER)
     assert (await ask(server)).id == "answer"
     assert server.seen[0].body == server.seen[2].body != b""
+
+
+@pytest.mark.looptime
+async def test_a_burst_that_meets_a_429_is_retried_whole_but_a_lasting_one_is_not():
+    async def answer(request):
+        sent.append(now := asyncio.get_running_loop().time())
+        return httpx2.Response(200 if 1 <= now < 10 else 429, headers={"retry-after": "1"})
+
+    sent, client = [], AsyncClient(transport=httpx2.MockTransport(answer))
+    burst = await asyncio.gather(*(client.post("http://api") for _ in range(50)))
+    assert {response.status_code for response in burst} == {200}
+    await asyncio.sleep(10)
+    await asyncio.gather(*(client.post("http://api") for _ in range(500)))
+    assert len(sent) <= 100 + 500 + 100
 
 
 async def test_the_sdks_own_errors_come_out_and_are_no_crash_of_a_handler(ask, peer):

@@ -26,13 +26,17 @@ def from_aiohttp(status):
     raise aiohttp.ClientResponseError(None, (), status=status)
 
 
+def from_stripe(status):
+    raise type("StripeError", (Exception,), {"http_status": status, "headers": {}})
+
+
 def caught(function, *arguments):
     with pytest.raises(Exception) as raised:
         function(*arguments)
     return raised.value
 
 
-@pytest.mark.parametrize("library", [from_httpx, from_requests, from_aiohttp])
+@pytest.mark.parametrize("library", [from_httpx, from_requests, from_aiohttp, from_stripe])
 def test_a_dependencys_status(library):
     statuses = {status: status_for(caught(library, status)) for status in (404, 429, 500, 503, 504)}
     assert statuses == {404: None, 429: 503, 500: None, 503: 503, 504: 504}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-from onbudget.client.exchange import connected_to, flight
+from onbudget.client.exchange import best_first, connected_to, flight, unreachable
 from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT
 
 T = TypeVar("T")
@@ -67,8 +67,7 @@ def connect(
     host: str, port: int, timeout: float | None, dial: Callable[[str, float | None], T]
 ) -> T:
     """Dial each of a name's addresses until one answers. Those that have failed come last."""
-    found, in_flight = addresses(host, port, timeout), flight.get()
-    *others, last = in_flight[0].dependency.replicas.best_first(found) if in_flight else found
+    *others, last = best_first(addresses(host, port, timeout))
     for address in others:
         allowed = allowance(timeout)
         connected_to(address)
@@ -76,7 +75,6 @@ def connect(
             # Half the time, so that one dead address cannot use up that of the rest.
             return dial(address, DEFAULT_OPENING_TIMEOUT if allowed is None else allowed / 2)
         except Exception:
-            if in_flight:
-                in_flight[0].dependency.replicas.unreachable(address, in_flight[0].clock())
+            unreachable(address)
     connected_to(last)
     return dial(last, allowance(timeout))

@@ -6,7 +6,16 @@ from typing import TypeVar
 
 from onbudget.client.hedging import run_hedged
 from onbudget.client.observation import Trace, log_failure, measure
-from onbudget.client.work import AsyncWork, Setback, SyncWork, Work, blame, give_up, judge
+from onbudget.client.work import (
+    AsyncWork,
+    Setback,
+    SyncWork,
+    Work,
+    blame,
+    give_up,
+    judge,
+    renew_until,
+)
 from onbudget.core.alarms import Alarms
 from onbudget.core.attempt import Attempt
 from onbudget.core.call import SHORTEST_ATTEMPT, Call
@@ -77,7 +86,8 @@ async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
             if setback.result is not None:
                 await work.discard(result)
             await asyncio.sleep(setback.pause)
-            await work.renew()
+            if work.needs_renewal():
+                await renew_until(work, call.ends)
             now = call.clock()
         return give_up(call, work, None)
     except asyncio.CancelledError as cancellation:
@@ -122,7 +132,8 @@ def run_sync(call: Call, work: SyncWork[T]) -> T:
             if setback.result is not None:
                 work.discard(result)
             time.sleep(setback.pause)
-            work.renew()
+            if work.needs_renewal():
+                work.renew()
             now = call.clock()
         return give_up(call, work, None)
     finally:

@@ -6,7 +6,7 @@ import ssl
 import sys
 import time
 from abc import abstractmethod
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextvars import ContextVar
 from dataclasses import replace
 from math import inf
@@ -54,11 +54,11 @@ def reusable_since() -> float:
     return -inf if in_flight is None else in_flight[0].reusable_since(in_flight[1])
 
 
-def replaces_connection(status: int) -> bool:
-    """Whether to close the connection on which the attempt in flight has just got `status`."""
+def sets_aside(status: int) -> bool:
+    """Whether to stop using the connection on which the attempt in flight has just got `status`."""
     if status < 500 or (in_flight := flight.get()) is None:
         return False
-    return in_flight[0].dependency.replicas.replaces_connection(status, in_flight[0].clock())
+    return in_flight[0].dependency.replicas.sets_aside(in_flight[0].clock())
 
 
 def opening_timeout(step: Literal["connect", "tls"]) -> float | None:
@@ -70,13 +70,36 @@ def opening_timeout(step: Literal["connect", "tls"]) -> float | None:
     return call.opening_timeout(attempt, written)
 
 
-def copy_new_headers(
-    unsigned: Mapping[str, Any], signed: Mapping[str, Any], into: MutableMapping[str, Any]
-) -> None:
-    """Take the headers that a new run of auth has set. Never a key: that would be a new write."""
-    for name, value in signed.items():
-        if unsigned.get(name) != value and name.lower() != wire.KEY_HEADER.lower():
-            into[name] = value
+def best_first(found: Iterable[T], address: Callable[[T], str] = str) -> list[T]:
+    """A name's addresses, in the order in which the attempt in flight should dial them."""
+    if (in_flight := flight.get()) is None:
+        return list(found)
+    return in_flight[0].dependency.replicas.best_first(found, in_flight[0].clock(), address)
+
+
+def unreachable(address: str) -> None:
+    if in_flight := flight.get():
+        in_flight[0].dependency.replicas.unreachable(address, in_flight[0].clock())
+
+
+def replace_signature(
+    headers: MutableMapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any]
+) -> bool:
+    """Change the `headers` that were sent as auth has changed its own, from `old` to `new`.
+
+    It refuses if auth has made another key, which would be another write, or if the user has
+    replaced a header of auth's, which may be to call as somebody else.
+    """
+    changed = [name for name in (*old, *new) if old.get(name) != new.get(name)]
+    key = wire.KEY_HEADER.lower()
+    if any(name.lower() == key or headers.get(name) != old.get(name) for name in changed):
+        return False
+    for name in changed:
+        if name in new:
+            headers[name] = new[name]
+        else:
+            headers.pop(name, None)
+    return True
 
 
 def seekable(file: Any) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from onbudget.client.work import AsyncWork, Setback, blame, give_up, judge
+from onbudget.client.work import AsyncWork, Setback, blame, give_up, judge, renew_until
 from onbudget.core.alarms import TICK
 from onbudget.core.attempt import Attempt
 from onbudget.core.call import Call
@@ -76,8 +76,9 @@ class _Race(Generic[T]):
         if now + TICK < self._resume:
             return
         self._resume = math.inf
-        if call.attempts:
-            await self._work.renew()
+        if call.attempts and self._work.needs_renewal():
+            if not await self._renew():
+                return
             now = call.clock()
         if attempt := call.begin(now):
             context = contextvars.copy_context()
@@ -89,6 +90,21 @@ class _Race(Generic[T]):
             assert call.policy.timeouts is not None
             self._rung = now + call.policy.timeouts[attempt.number - 1]
             self._end_all_at(attempt.latest)
+
+    async def _renew(self) -> bool:
+        """Whether the next attempt is ready. Its auth must not cost us an answer that is coming."""
+        call = self._call
+        end = min([call.ends, *(attempt.latest for attempt in self._running.values())])
+        try:
+            if await renew_until(self._work, end, self._running) or not self._running:
+                return True
+        except Exception:
+            if not self._running:
+                raise
+        else:
+            if call.clock() + TICK < end:  # An attempt has ended, and may have failed.
+                self._resume = call.clock()
+        return False
 
     async def _try(self, attempt: Attempt) -> T:
         return await self._send(attempt)

@@ -30,11 +30,13 @@ EXPECTED_STREAMS = 100
 class Slot(Generic[C]):
     """An open connection, or the right to open one."""
 
-    __slots__ = ("address", "connection", "good_at", "host", "retires", "users")
+    __slots__ = ("address", "connection", "good_at", "host", "retires", "set_aside", "users")
 
     def __init__(self, host: "_Host[C]", connection: C, now: float, retires: float) -> None:
         self.host, self.connection, self.retires = host, connection, retires
         self.users = 0
+        self.set_aside = False
+        """It takes no more calls, but stays open as long as an idle one would."""
         self.address: str | None = None
         self.good_at = now
         """When it was opened, or last gave a whole answer."""
@@ -51,12 +53,13 @@ class Ticket(Generic[C]):
 
 
 class _Host(Generic[C]):
-    __slots__ = ("create", "idle", "key", "open", "queue", "shared", "streams")
+    __slots__ = ("aside", "create", "idle", "key", "open", "queue", "shared", "streams")
 
     def __init__(self, key: Hashable, create: Callable[[], C]) -> None:
         self.key, self.create = key, create
         self.open = 0
         self.idle: dict[Slot[C], None] = {}
+        self.aside: dict[Slot[C], None] = {}
         self.queue: dict[Ticket[C], None] = {}
         self.shared: dict[Slot[C], None] = {}  # In use, but HTTP/2 may take more.
         self.streams = EXPECTED_STREAMS
@@ -123,15 +126,15 @@ class Ledger(Generic[C]):
                 return
             host.shared.pop(slot, None)
             if slot.retires > now and slot.connection.is_idle():
-                host.idle[slot] = self._idle[slot] = None
+                (host.aside if slot.set_aside else host.idle)[slot] = self._idle[slot] = None
             else:
                 self._drop(slot)
             self._serve(host)
             if limits.max_open is not None:
                 for other in list(self._hosts.values()):
                     self._serve(other)
-            if len(host.idle) > limits.max_idle_per_host:
-                self._drop(next(iter(host.idle)))
+            if len(host.idle) + len(host.aside) > limits.max_idle_per_host:
+                self._drop(next(iter(host.aside or host.idle)))
             if len(self._idle) > limits.max_idle:
                 self._drop(next(iter(self._idle)))
 
@@ -163,7 +166,8 @@ class Ledger(Generic[C]):
         assert self._max_streams is not None
         for slot in list(host.shared):
             streams = host.streams = self._max_streams(slot.connection) or host.streams
-            if streams == 1 or slot.retires <= now or not slot.connection.is_available():
+            spent = slot.set_aside or slot.retires <= now
+            if streams == 1 or spent or not slot.connection.is_available():
                 del host.shared[slot]
             elif slot.users < streams and slot.good_at >= since:
                 return slot
@@ -181,9 +185,9 @@ class Ledger(Generic[C]):
     def _open(self, host: _Host[C], now: float) -> Slot[C] | None:
         limits = self._limits
         if host.open >= limits.max_per_host:
-            if not host.idle:
+            if not (host.aside or host.idle):
                 return None
-            self._drop(next(iter(host.idle)))
+            self._drop(next(iter(host.aside or host.idle)))
         if limits.max_open is not None and len(self._slots) >= limits.max_open:
             if not self._idle:
                 return None
@@ -199,6 +203,7 @@ class Ledger(Generic[C]):
         self._slots.remove(slot)
         self._idle.pop(slot, None)
         slot.host.idle.pop(slot, None)
+        slot.host.aside.pop(slot, None)
         slot.host.shared.pop(slot, None)
         slot.host.open -= 1
         self.to_close.append(slot.connection)

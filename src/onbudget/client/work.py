@@ -1,12 +1,14 @@
 """What a driver needs from the thing that it runs, and the steps that all drivers share."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
+from onbudget.core.alarms import alarms
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
-from onbudget.core.deadline import noted
+from onbudget.core.deadline import Interruption, noted
 from onbudget.core.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
 
 T = TypeVar("T")
@@ -75,6 +77,10 @@ class Work(ABC, Generic[T]):
         }.get(limit, late)
         return kind(call.story(self.subject()), limit=limit, attempts=call.attempts)
 
+    def needs_renewal(self) -> bool:
+        """Whether `renew` has work to do before a further attempt."""
+        return False
+
     def is_write(self) -> bool:
         """Whether one attempt can change what another is told."""
         return False
@@ -121,6 +127,33 @@ class Setback(NamedTuple):
     """The wait before the next attempt, or `None` if none follows."""
     result: object = None
     error: Exception | None = None
+
+
+async def renew_until(
+    work: AsyncWork[T], end: float, running: Collection[asyncio.Task[T]] = ()
+) -> bool:
+    """Renew `work`, unless `end` comes first, or one of the `running` attempts ends."""
+    timers = alarms()
+    interruption, active = Interruption(timers.loop), True
+
+    def interrupt(_: object = None) -> None:
+        if active:  # A task's callback may be on its way already when it is removed.
+            interruption.strike()
+
+    alarm = timers.set(end, interrupt)
+    for task in running:
+        task.add_done_callback(interrupt)
+    try:
+        await work.renew()
+    except asyncio.CancelledError:
+        if not interruption.withdraw():
+            raise
+        return False
+    finally:
+        active = False
+        interruption.withdraw()
+        timers.cancel(alarm)
+    return True
 
 
 def judge(

@@ -23,7 +23,10 @@ Target: TypeAlias = tuple[str, str]
 
 @dataclass(slots=True)
 class _Route:
+    only_path: str | None
+    """Set while all its failures were on one path, which may be one bad record."""
     failures: int = 0
+    patience: float = 0.0
     last_tried: float = -math.inf
 
 
@@ -48,12 +51,15 @@ class Breaker:
 
     def blocks(self, target: Target, patience: float) -> bool:
         """Whether an open breaker applies to a call that can wait for `patience` seconds."""
-        if patience > 2 * self._patience:
-            return False
         if self._unreachable >= STREAK // 2 or len(self._routes) >= MAX_ROUTES:
-            return True
+            return patience <= 2 * self._patience
         route = self._routes.get(_route_of(target))
-        return route is not None and route.failures >= ROUTE_STREAK
+        return (
+            route is not None
+            and route.failures >= ROUTE_STREAK
+            and route.only_path in (None, target[1])
+            and patience <= 2 * route.patience
+        )
 
     def admits(self, now: float, target: Target, patience: float) -> bool:
         if not self.blocks(target, patience):
@@ -84,8 +90,11 @@ class Breaker:
         if target is None:
             self._unreachable += 1
         elif len(self._routes) < MAX_ROUTES:
-            route = self._routes.setdefault(_route_of(target), _Route())
+            route = self._routes.setdefault(_route_of(target), _Route(target[1]))
             route.failures += 1
+            route.patience = max(route.patience, patience)
+            if route.only_path != target[1]:
+                route.only_path = None
             if not self.open or route.failures <= ROUTE_STREAK:
                 route.last_tried = now
         convinced = not others_in_flight or now - self._since >= SHORTEST_STREAK

@@ -166,14 +166,12 @@ class Call:
         ladder = sum(self.policy.timeouts or ()) or self.policy.header_timeout or math.inf
         return min(self.ends - self.started, ladder, self.library_timeout)
 
-    def opening_timeout(
-        self, attempt: Attempt, written: float | None, steps: int = 1
-    ) -> float | None:
-        """The limit on connecting or on TLS, for `steps` that start now. The default applies only
+    def opening_timeout(self, attempt: Attempt, written: float | None) -> float | None:
+        """The limit on connecting or on TLS, for a step that starts now. The default applies only
         if an equally long retry can follow."""
         if written is not None:
             return written
-        now, default = self.clock(), steps * DEFAULT_OPENING_TIMEOUT
+        now, default = self.clock(), DEFAULT_OPENING_TIMEOUT
         retry_ends = now + 2 * default + self.policy.longest_pause(attempt.number + 1)
         return None if self._obstacle(attempt, now, retry_ends, sent=False) else default
 
@@ -267,6 +265,7 @@ class Call:
             return None
         left = attempt.latest - now
         pause = max(min(FIRST_POLL_AFTER * 2**self.polls, left / 2), attempt.failure.retry_after)
+        pause = min(pause, left * 0.8)  # To wait for longer would be to give up on the write.
         if left - pause < FIRST_POLL_AFTER:
             return None
         if attempt.latest < self.ends:
@@ -296,7 +295,9 @@ class Call:
         breaker = dependency.breaker
         if breaker.open and self.policy.breaker and breaker.blocks(self.target, self._patience()):
             return "breaker"
-        if self.policy.retry_quota < math.inf and not dependency.quota.available(now):
+        earns = self.policy.retry_quota
+        invited = failure is not None and failure.invited and earns > 0
+        if earns < math.inf and not dependency.quota.available(now, invited=invited):
             return "quota"
         return None
 

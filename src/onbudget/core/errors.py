@@ -98,4 +98,6 @@ def response_behind(error: BaseException) -> tuple[int, Any] | None:
     status = getattr(response, "status_code", None)
     if hasattr(error, "request_info"):  # aiohttp.
         response, status = error, getattr(error, "status", None)
+    elif hasattr(error, "http_status"):  # Stripe.
+        response, status = error, error.http_status
     return (status, getattr(response, "headers", None) or {}) if isinstance(status, int) else None

@@ -25,11 +25,12 @@ class Quota:
         if self.balance < ceiling:
             self.balance = min(self.balance + retries, ceiling)
 
-    def available(self, now: float) -> bool:
+    def available(self, now: float, *, invited: bool = False) -> bool:
+        """A retry that the dependency asked for may overdraw, up to what a full quota allows."""
         if self.balance < self._opening and now > self._topped_up:
             self.balance = min(self.balance + (now - self._topped_up) * TRICKLE, self._opening)
         self._topped_up = now
-        return self.balance >= 1
+        return self.balance >= (1 - (CEILING - OPENING) if invited else 1)
 
     def spend(self) -> None:
         self.balance -= 1

@@ -1,7 +1,8 @@
 """Send a retry somewhere else: what failures have shown about the replicas behind one origin.
 
-A balancer that picks a replica for each connection is left by closing the connection. A name with
-several addresses is left by dialling another address.
+A balancer that picks a replica for each connection is left by setting the connection aside. It is
+not closed, since a balancer that counts connections would then choose the sick replica every time.
+A name with several addresses is left by dialling another address.
 """
 
 import math
@@ -9,40 +10,39 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from onbudget.core.attempt import Attempt, Failure
-from onbudget.core.quota import Quota
 
 T = TypeVar("T")
 
 MAX_ADDRESSES = 64
+FAILED_FOR = 10.0
+"""For this long, an address that failed a call comes last. Then the load spreads over it again."""
 UNREACHABLE_FOR = 30.0
-"""For this long, an address that took no connection comes after those that only failed a call."""
+"""The same for an address that took no connection."""
+# Handshakes are work for the dependency too, so a long outage or overload must not cause many.
+RECONNECTS = 500.0
+"""Enough to replace a whole pool."""
 RECONNECTS_PER_SUCCESS = 0.2
-"""Handshakes are work for the dependency too, so an outage or an overload must not cause many."""
+RECONNECTS_PER_SECOND = 5.0
 
 
 class Replicas:
-    __slots__ = ("_avoid_until", "_reconnects", "broken_at", "successes")
+    __slots__ = ("_avoid_until", "_counted_at", "_reconnects", "broken_at", "successes")
 
     def __init__(self) -> None:
         self._avoid_until: dict[str, float] = {}
-        self._reconnects = Quota(1)
+        self._reconnects, self._counted_at = RECONNECTS, math.inf
         self.broken_at = -math.inf
         """The start of the last attempt whose connection broke."""
         self.successes = 0
 
-    @property
-    def any_failed(self) -> bool:
-        return bool(self._avoid_until)
+    def avoids_any(self, now: float) -> bool:
+        return max(self._avoid_until.copy().values(), default=now) > now
 
     def failed(self, attempt: Attempt, failure: Failure, now: float) -> None:
         if failure.sent and attempt.status is None and not failure.timed_out:
             self.broken_at = max(self.broken_at, attempt.started)
-        if attempt.address is None:
-            return
-        if failure.sent:
-            self._avoid(attempt.address, now)
-        else:
-            self.unreachable(attempt.address, now)
+        if attempt.address is not None:
+            self._avoid(attempt.address, now + (FAILED_FOR if failure.sent else UNREACHABLE_FOR))
 
     def unreachable(self, address: str, now: float) -> None:
         self._avoid(address, now + UNREACHABLE_FOR)
@@ -52,16 +52,18 @@ class Replicas:
             self._avoid_until = {}
         self._avoid_until[address] = until
 
-    def best_first(self, found: Iterable[T], address: Callable[[T], str] = str) -> list[T]:
-        """Those that never failed, in the resolver's order. Then those that failed longest ago."""
-        return sorted(found, key=lambda each: self._avoid_until.get(address(each), -math.inf))
+    def best_first(
+        self, found: Iterable[T], now: float, address: Callable[[T], str] = str
+    ) -> list[T]:
+        """In the resolver's order, except that those which have just failed come last."""
+        return sorted(found, key=lambda each: max(self._avoid_until.get(address(each), now), now))
 
-    def replaces_connection(self, status: int, now: float) -> bool:
-        """Whether to close the connection that brought `status`. The reconnect is then paid for."""
-        if status < 500:
-            return False
-        earned, self.successes = self.successes * RECONNECTS_PER_SUCCESS, 0
-        self._reconnects.earn(earned)
-        if affordable := self._reconnects.available(now):
-            self._reconnects.spend()
+    def sets_aside(self, now: float) -> bool:
+        """Whether to stop using a connection that brought a 5xx. Its successor is then paid for."""
+        earned = self.successes * RECONNECTS_PER_SUCCESS
+        earned += max(now - self._counted_at, 0) * RECONNECTS_PER_SECOND
+        self._reconnects = min(self._reconnects + earned, RECONNECTS)
+        self.successes, self._counted_at = 0, now
+        if affordable := self._reconnects >= 1:
+            self._reconnects -= 1
         return affordable

@@ -4,15 +4,24 @@ import functools
 import os
 import socket
 import time
+from collections import deque
 from typing import Any
 
 import aiohttp
 
-from onbudget.client.exchange import connected_to, enter, flight, opening_timeout, reusable_since
+from onbudget.client.exchange import (
+    best_first,
+    connected_to,
+    enter,
+    flight,
+    opening_timeout,
+    reusable_since,
+)
 from onbudget.client.pool import keepalive_options
 from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT, Pool
 
 _RETIRES = "onbudget_retires"
+_SET_ASIDE = "onbudget_set_aside"
 _TRIM_AFTER = 0.05
 
 
@@ -21,6 +30,12 @@ def adopt(connector: aiohttp.BaseConnector) -> None:
     if isinstance(connector, aiohttp.TCPConnector) and not isinstance(connector, _AttemptAware):
         base: type = type(connector)
         connector.__class__ = _attempt_aware(base)
+
+
+def set_aside(response: aiohttp.ClientResponse) -> None:
+    """Its connection takes no more calls, and is closed once it has been idle for long enough."""
+    if response._protocol is not None:
+        vars(response._protocol)[_SET_ASIDE] = True
 
 
 @functools.cache
@@ -38,12 +53,15 @@ class _AttemptAware(aiohttp.TCPConnector):
         if self._process != os.getpid():
             self._process = os.getpid()
             self._conns.clear()  # They are the parent's, so they are not ours to close.
-        idle, since = self._conns.get(key), reusable_since()
-        while idle and idle[0][1] < since:
-            idle.popleft()[0].close()
-        if (connection := await super()._get(key, *args)) is not None:
-            _note_address(connection.transport)
-        return connection
+        idle, since = self._conns.get(key) or deque(), reusable_since()
+        for newer, (protocol, released) in enumerate(reversed(idle)):
+            if released >= since and protocol.is_connected() and _SET_ASIDE not in vars(protocol):
+                del idle[-1 - newer]
+                idle.appendleft((protocol, released))  # aiohttp takes the first.
+                if (connection := await super()._get(key, *args)) is not None:
+                    _note_address(connection.transport)
+                return connection
+        return None
 
     async def _wait_for_available_connection(self, *args: Any) -> None:
         enter("pool")
@@ -51,10 +69,7 @@ class _AttemptAware(aiohttp.TCPConnector):
         enter("headers")
 
     async def _resolve_host(self, *args: Any, **options: Any) -> Any:
-        found = await super()._resolve_host(*args, **options)
-        if (in_flight := flight.get()) is None:
-            return found
-        found = in_flight[0].dependency.replicas.best_first(found, lambda each: each["host"])
+        found = best_first(await super()._resolve_host(*args, **options), lambda one: one["host"])
         connected_to(found[0]["host"] if found else None)
         return found
 
@@ -118,11 +133,11 @@ class Connector(_AttemptAware):
 
 
 def _one_limit(*, tls: bool) -> float | None:
-    """aiohttp has one limit for connecting and for TLS, so it gets their sum."""
+    """aiohttp has one limit for connecting and for TLS, so limits that were set are added up."""
     if not tls or (in_flight := flight.get()) is None:
         return opening_timeout("connect")
     call, attempt = in_flight
     connect, handshake = call.policy.connect_timeout, call.policy.tls_timeout
     if connect is None and handshake is None:
-        return call.opening_timeout(attempt, None, steps=2)
+        return call.opening_timeout(attempt, None)
     return (connect or DEFAULT_OPENING_TIMEOUT) + (handshake or DEFAULT_OPENING_TIMEOUT)

@@ -9,7 +9,8 @@ import aiohttp
 from aiohttp import ClientHandlerType, ClientMiddlewareType, ClientRequest, ClientResponse
 from aiohttp.base_protocol import BaseProtocol
 
-from onbudget.client.exchange import Body, Exchange, Journey, flight, replaces_connection
+from onbudget.client.aiohttp.connector import set_aside
+from onbudget.client.exchange import Body, Exchange, Journey, flight, sets_aside
 from onbudget.client.work import AsyncWork, OwnErrors
 from onbudget.core.alarms import alarms
 from onbudget.core.attempt import Attempt, Failure
@@ -22,7 +23,7 @@ _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, Connection
 class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
     """The user's middlewares run inside each attempt, since they are how aiohttp signs."""
 
-    __slots__ = ("_handler", "_middlewares", "_outcomes", "_request")
+    __slots__ = ("_first_keyed", "_handler", "_middlewares", "_outcomes", "_request")
     errors = OwnErrors.of(
         aiohttp.SocketTimeoutError,
         aiohttp.ConnectionTimeoutError,
@@ -39,6 +40,8 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
     ) -> None:
         self._request, self._middlewares, self._handler = request, middlewares, handler
         self._outcomes: dict[Attempt, ClientResponse | Exception] = {}
+        self._first_keyed: Any = None
+        """The first attempt's headers, if they held a key after the middlewares."""
         url, key = request.url, bool(request.headers.get(KEY_HEADER))
         origin = url.scheme, url.host_port_subcomponent or ""
         super().__init__(journey, request.method, origin, url.raw_path, key, _kind(request.body))
@@ -50,6 +53,8 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
             request.headers = request.headers.copy()
         if not self._middlewares:
             return await self._transmit(attempt, request)
+        if self._first_keyed is not None:
+            request.headers[KEY_HEADER] = self._first_keyed[KEY_HEADER]
         handler: ClientHandlerType = partial(self._after_middlewares, attempt)
         for middleware in reversed(self._middlewares):
             handler = partial(_through, middleware, handler)
@@ -59,8 +64,12 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
             attempt.writes = 0  # A middleware's own POST, as for a token, may be made again.
 
     async def _after_middlewares(self, attempt: Attempt, request: ClientRequest) -> ClientResponse:
-        if attempt.number == 1 and (key := request.headers.get(KEY_HEADER)):
+        key, first = request.headers.get(KEY_HEADER), self._first_keyed
+        if key and attempt.number == 1:
             self.keep_key(key)
+            self._first_keyed = request.headers.copy()
+        elif first is not None and key != first[KEY_HEADER]:
+            request.headers = first.copy()  # The new signature may cover the new key.
         if request.body is not self._request.body and _kind(self._request.body) != "bytes":
             self.call.repeat = "never"  # A middleware has replaced the body, and so closed it.
         attempt.enter("headers")
@@ -78,8 +87,8 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
         token = flight.set((self.call, attempt))
         try:
             response = await self._handler(request)
-            if replaces_connection(response.status):
-                _retire_connection(response)
+            if sets_aside(response.status):
+                set_aside(response)
         finally:
             flight.reset(token)
             vars(request).pop("write_bytes", None)
@@ -119,13 +128,6 @@ def _through(
     middleware: ClientMiddlewareType, handler: ClientHandlerType, request: ClientRequest
 ) -> Any:
     return middleware(request, handler)
-
-
-def _retire_connection(response: ClientResponse) -> None:
-    if (protocol := response._protocol) is not None:
-        protocol.force_close()
-        if response.connection is None:  # The body came with the headers, so it is in the pool.
-            protocol.close()
 
 
 async def _read(response: ClientResponse, attempt: Attempt) -> None:

@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Awaitable, Coroutine, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import aiohttp
@@ -61,6 +62,9 @@ with warnings.catch_warnings():
                 # To aiohttp, 0 also means no limit.
                 waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
                 journey.outlast(max(*waits, timeout.sock_connect or 0), min(waits))
+            if (total := timeout.total) and 0 < total <= journey.policy.call_limit:
+                journey.policy = _with_total(journey.policy, total)
+                options["timeout"] = _a_moment_later(timeout)
             theirs = options.get("middlewares")
             theirs = self._middlewares if theirs is None else theirs
             options["middlewares"] = (partial(_hop, journey, theirs or ()),)
@@ -69,6 +73,24 @@ with warnings.catch_warnings():
         async def close(self) -> None:
             await super().close()
             await self._caller.aclose()
+
+
+@lru_cache(maxsize=128)
+def _with_total(policy: Policy, total: float) -> Policy:
+    return replace(policy, total=total)
+
+
+def _a_moment_later(timeout: aiohttp.ClientTimeout) -> aiohttp.ClientTimeout:
+    """aiohttp's `total` cancels the task, which would tell us nothing of the dependency. So our
+    own total ends the call first. aiohttp's still limits a body that the user streams."""
+    assert timeout.total is not None
+    return aiohttp.ClientTimeout(
+        timeout.total + 0.25,
+        timeout.connect,
+        timeout.sock_read,
+        timeout.sock_connect,
+        timeout.ceil_threshold,
+    )
 
 
 def _hop(

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import httpx2
 
-from onbudget.client.exchange import copy_new_headers
+from onbudget.client.exchange import replace_signature
 from onbudget.client.httpx.bodies import duplicate
+from onbudget.core.wire import KEY_HEADER
 
 Flow: TypeAlias = Generator[httpx2.Request, httpx2.Response, None]
 AsyncFlow: TypeAlias = AsyncGenerator[httpx2.Request, httpx2.Response]
@@ -91,7 +92,9 @@ class RenewableAuth(httpx2.Auth):
             if self._signed is not None:
                 # It answers a challenge, which a new flow will not see. So start from this one.
                 self._unsigned = duplicate(request)
-            self._signed = request
+            self._signed, self._before_hooks = request, duplicate(request)
+            if key := request.headers.get(KEY_HEADER):
+                self._unsigned.headers[KEY_HEADER] = key
         return request
 
     def _fresh_copy(self) -> httpx2.Request:
@@ -102,11 +105,14 @@ class RenewableAuth(httpx2.Auth):
 
     def _merge(self, sent: httpx2.Request, signed: httpx2.Request) -> httpx2.Request:
         """`sent` with the new signature. It keeps what the user's event hooks did to it."""
-        renewed = duplicate(signed)
+        old = self._before_hooks
+        renewed = duplicate(signed if sent.stream is old.stream else sent)
         renewed.headers, renewed.extensions = sent.headers.copy(), sent.extensions
-        copy_new_headers(self._unsigned.headers, signed.headers, renewed.headers)
-        if signed.url == self._unsigned.url:
-            renewed.url = sent.url
+        if not replace_signature(renewed.headers, old.headers, signed.headers):
+            return sent
+        renewed.method = sent.method
+        renewed.url = signed.url if sent.url == old.url else sent.url
+        self._before_hooks = duplicate(signed)
         self._signed = renewed
         return renewed
 

@@ -63,12 +63,12 @@ class _Exchange(Exchange[httpx2.Response]):
             request.stream = self._upload.stream_for(attempt, blocking=blocking)
         return request
 
-    def _signs_again(self) -> bool:
-        if (auth := self.journey.auth) is None or not auth.signed(self._request):
-            return False
+    def needs_renewal(self) -> bool:
+        return self.journey.auth is not None and self.journey.auth.signed(self._request)
+
+    def _rewind(self) -> None:
         if self._upload is not None:
             self._upload.rewind()  # A signature may cover the body.
-        return True
 
     def _replace(self, request: httpx2.Request) -> None:
         self._request, self._upload = request, Upload.of(request)
@@ -130,8 +130,8 @@ class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
         await result.aclose()
 
     async def renew(self) -> None:
-        if self._signs_again():
-            self._replace(await self.journey.auth.asign_again(self._client, self._request))
+        self._rewind()
+        self._replace(await self.journey.auth.asign_again(self._client, self._request))
 
 
 class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
@@ -166,8 +166,8 @@ class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
         result.close()
 
     def renew(self) -> None:
-        if self._signs_again():
-            self._replace(self.journey.auth.sign_again(self._client, self._request))
+        self._rewind()
+        self._replace(self.journey.auth.sign_again(self._client, self._request))
 
 
 def _allowance(timeout: float | None) -> float | None:

@@ -6,6 +6,7 @@ is ready. If the protocol is HTTP/2 we take the socket over, and otherwise httpc
 
 import asyncio
 import copy
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import httpcore2
@@ -103,6 +104,7 @@ class AsyncNegotiation(_Negotiation):
             return await self._opener.handle_async_request(_traced(request, trace))
         except _TakeOver as taken:
             self._http2 = AsyncConnection(taken.args[0], self._settled)
+            weakref.finalize(self, self._http2.abandon)
         except (httpcore2.ConnectError, httpcore2.ConnectTimeout, httpcore2.ProxyError) as error:
             self._failure = error
             raise

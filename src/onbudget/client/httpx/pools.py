@@ -2,7 +2,6 @@
 for a host. That one still makes the connections, so TLS options and proxies all apply."""
 
 import asyncio
-import math
 import os
 import threading
 import time
@@ -18,8 +17,8 @@ from onbudget.client.exchange import (
     connected_to,
     enter,
     flight,
-    replaces_connection,
     reusable_since,
+    sets_aside,
 )
 from onbudget.client.httpx.negotiation import AsyncNegotiation, BlockingNegotiation
 from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
@@ -227,8 +226,8 @@ class _Body(Generic[C]):
 
     def __init__(self, response: httpcore2.Response, ledger: Ledger[C], slot: Slot[C]) -> None:
         _note_address(slot)
-        if replaces_connection(response.status):
-            slot.retires = -math.inf
+        if sets_aside(response.status):
+            slot.set_aside = True
         self._stream: Any = response.stream
         self._ledger = ledger
         self._slot: Slot[C] | None = slot

@@ -10,10 +10,17 @@ from typing import Any, Literal
 import httpcore2
 
 from onbudget.client import blocking
-from onbudget.client.exchange import connected_to, enter, flight, opening_timeout
+from onbudget.client.exchange import (
+    best_first,
+    connected_to,
+    enter,
+    flight,
+    opening_timeout,
+    unreachable,
+)
 
 NEXT_ADDRESS_AFTER = 0.25
-"""How long one chosen address is dialled before the next, as in Happy Eyeballs (RFC 8305)."""
+"""How long one address is dialled before the next joins it, as in Happy Eyeballs (RFC 8305)."""
 
 
 @contextmanager
@@ -42,7 +49,7 @@ class AsyncSockets(httpcore2.AnyIOBackend):
         with _connecting():
             async with asyncio.timeout(_timeout(timeout, "connect")):
                 stream = await _avoiding_failed_addresses(
-                    host, port, lambda place, allowed: dial(place, port, allowed, *args, **kwargs)
+                    host, port, lambda place: dial(place, port, None, *args, **kwargs)
                 )
         with suppress(OSError, TypeError):  # The server has hung up already.
             connected_to(stream.get_extra_info("server_addr")[0])
@@ -58,21 +65,31 @@ class AsyncSockets(httpcore2.AnyIOBackend):
 
 
 async def _avoiding_failed_addresses(
-    host: str,
-    port: int,
-    dial: Callable[[str, float | None], Awaitable[httpcore2.AsyncNetworkStream]],
+    host: str, port: int, dial: Callable[[str], Awaitable[httpcore2.AsyncNetworkStream]]
 ) -> httpcore2.AsyncNetworkStream:
     """Given a name, httpcore2 nearly always connects to its first address."""
     in_flight = flight.get()
-    if in_flight and (replicas := in_flight[0].dependency.replicas).any_failed:
-        answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        found = dict.fromkeys(str(answer[4][0]) for answer in answers)
-        for address in replicas.best_first(found)[:3] if len(found) > 1 else ():
-            try:
-                return await dial(address, NEXT_ADDRESS_AFTER)
-            except (httpcore2.ConnectError, httpcore2.ConnectTimeout):
-                replicas.unreachable(address, in_flight[0].clock())
-    return await dial(host, None)
+    if not (in_flight and in_flight[0].dependency.replicas.avoids_any(in_flight[0].clock())):
+        return await dial(host)
+    answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    waiting = best_first(dict.fromkeys(str(answer[4][0]) for answer in answers))
+    dials: dict[asyncio.Future[httpcore2.AsyncNetworkStream], str] = {}
+    try:
+        while True:
+            if waiting:
+                address = waiting.pop(0)
+                dials[asyncio.ensure_future(dial(address))] = address
+            timeout = NEXT_ADDRESS_AFTER if waiting else None
+            done, _ = await asyncio.wait(dials, timeout=timeout, return_when="FIRST_COMPLETED")
+            for finished in done:
+                address = dials.pop(finished)
+                if finished.exception() is None or not (waiting or dials):
+                    return finished.result()
+                unreachable(address)
+    finally:
+        for loser in dials:
+            if not loser.cancel() and loser.exception() is None:
+                await loser.result().aclose()
 
 
 class BlockingSockets(httpcore2.NetworkBackend):

@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import requests
 from requests.hooks import default_hooks
 
-from onbudget.client.exchange import copy_new_headers
+from onbudget.client.exchange import replace_signature
+from onbudget.core.wire import KEY_HEADER
 
 # Not an attribute of the request, which is pickled with its response.
 _signers: WeakKeyDictionary[requests.PreparedRequest, "Signer"] = WeakKeyDictionary()
@@ -35,23 +36,28 @@ class Signer:
     def __call__(self, request: requests.PreparedRequest) -> Any:
         _signers[request], self._unsigned = self, request.copy()
         signed = self._auth(request)
-        self._signed_url, self._signed_body = signed.url, signed.body
+        self._signed = signed.copy()
+        if key := signed.headers.get(KEY_HEADER):
+            self._unsigned.headers[KEY_HEADER] = key
         return signed
+
+    def note_answer(self, request: requests.PreparedRequest) -> None:
+        """The auth has made `request` itself, to answer a challenge."""
+        if self.signs(request):
+            self._signed = request.copy()
 
     def signs(self, request: requests.PreparedRequest) -> bool:
         """Whether `request` still goes where it was signed for, unlike a redirect."""
-        return (request.method, request.url) == (self._unsigned.method, self._signed_url)
+        return (request.method, request.url) == (self._signed.method, self._signed.url)
 
     def sign_again(self, sent: requests.PreparedRequest) -> requests.PreparedRequest:
-        """`sent` with a new signature. It keeps what the user changed after preparing it."""
-        signed, renewed = self._unsigned.copy(), sent.copy()
-        signed.hooks = default_hooks()  # The first run has registered the auth's own.
-        if users_body := sent.body is not self._signed_body:
-            signed.body = sent.body
-        signed.prepare_auth(self._auth)
-        copy_new_headers(self._unsigned.headers, signed.headers, renewed.headers)
-        renewed.url = self._signed_url = signed.url
-        renewed.body = signed.body
-        if not users_body:
-            self._signed_body = signed.body
+        """`sent` with a new signature. It keeps what was changed after it was prepared."""
+        old, new, renewed = self._signed, self._unsigned.copy(), sent.copy()
+        new.hooks = default_hooks()  # The first run has registered the auth's own.
+        new.prepare_auth(self._auth)
+        if not replace_signature(renewed.headers, old.headers, new.headers):
+            return sent
+        self._signed, renewed.url = new, new.url
+        if sent.body is old.body:
+            renewed.body = new.body
         return renewed

@@ -1,7 +1,10 @@
 """urllib3's pools, under whichever `HTTPAdapter` is mounted, with our connections in them."""
 
 import functools
+import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +47,11 @@ def _pool_class(base: type, limits: Pool) -> type:
     return type(base.__name__, (_Pool, base), {"limits": limits})
 
 
+def _close_all(connections: deque[Connection]) -> None:
+    for connection in connections:
+        connection.close()
+
+
 class _Pool(_Base):
     limits: Pool
 
@@ -57,11 +65,36 @@ class _Pool(_Base):
         vars(self)["ConnectionCls"] = chosen
 
     def _get_conn(self, *args: Any, **options: Any) -> Any:
+        if self._aside:
+            self._close_aside(keep=self.limits.max_idle_per_host)
         connection = super()._get_conn(*args, **options)
         if isinstance(connection, Connection):
             return connection
         connection.close()  # It was opened before the pool was ours.
         return self._new_conn()
+
+    def _put_conn(self, conn: Any) -> None:
+        if not (isinstance(conn, Connection) and conn.set_aside):
+            super()._put_conn(conn)
+            return
+        self._aside.append(conn)
+        if self.block:  # Such a pool counts its places.
+            super()._put_conn(None)
+
+    @functools.cached_property
+    def _aside(self) -> deque[Connection]:
+        aside: deque[Connection] = deque()
+        weakref.finalize(self, _close_all, aside)
+        return aside
+
+    def _close_aside(self, keep: int) -> None:
+        with suppress(IndexError):  # It is empty, perhaps through another thread.
+            while len(self._aside) > keep or self._aside[0].has_idled_too_long():
+                self._aside.popleft().close()
+
+    def close(self) -> None:
+        self._close_aside(keep=0)
+        super().close()
 
     def urlopen(self, *args: Any, **options: Any) -> Any:
         if (tell := before_sending.get()) is not None:

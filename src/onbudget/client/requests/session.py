@@ -150,11 +150,16 @@ class _Governed(BaseAdapter):
 
     def __init__(self, adapter: BaseAdapter, journey: Journey, rooms: _Rooms) -> None:
         self._adapter, self._journey, self._rooms = adapter, journey, rooms
+        self._used = False
 
     def close(self) -> None:
         self._adapter.close()
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:  # type: ignore[override]
+        signer: Signer | None = self._journey.auth
+        if signer is not None and self._used:  # Only auth sends through us a second time.
+            signer.note_answer(request)
+        self._used = True
         exchange = _Exchange(self._journey, request, self._adapter, self._rooms, options)
         response = run_sync(exchange.call, exchange)
         vars(response)["connection"] = self  # Digest auth sends its second request through it.
@@ -232,12 +237,13 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
             self.call.extend(self.journey.policy)
             self.stamp(request.headers, attempt)
 
+    def needs_renewal(self) -> bool:
+        return self.journey.auth is not None and self.journey.auth.signs(self._request)
+
     def renew(self) -> None:
-        signer: Signer | None = self.journey.auth
-        if signer is not None and signer.signs(self._request):
-            if self._start is not None and seekable(self._request.body):
-                self._request.body.seek(self._start)  # A signature may cover the body.
-            self._request = signer.sign_again(self._request)
+        if self._start is not None and seekable(self._request.body):
+            self._request.body.seek(self._start)  # A signature may cover the body.
+        self._request = self.journey.auth.sign_again(self._request)
 
     def discard(self, result: requests.Response) -> None:
         result.close()

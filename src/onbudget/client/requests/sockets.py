@@ -15,8 +15,8 @@ from onbudget.client.exchange import (
     enter,
     flight,
     opening_timeout,
-    replaces_connection,
     reusable_since,
+    sets_aside,
 )
 from onbudget.client.pool import keepalive_options
 from onbudget.core.policy import Pool
@@ -69,6 +69,7 @@ class Connection(_Base):
     limits: Pool
     response_class = _Response
     _retires = _good_at = -math.inf
+    set_aside = False
     _process: int | None = None
     _address: str | None = None
 
@@ -117,14 +118,15 @@ class Connection(_Base):
     def getresponse(self, *args: Any, **options: Any) -> Any:
         response = super().getresponse(*args, **options)
         self._good_at = time.monotonic()
-        if replaces_connection(response.status):
-            self._retires = -math.inf
+        self.set_aside = sets_aside(response.status)
         return response
+
+    def has_idled_too_long(self) -> bool:
+        return time.monotonic() >= self._good_at + self.limits.idle_timeout
 
     @property
     def is_connected(self) -> bool:
         """The pool asks before each use. If the answer is no, it closes and connects again."""
-        now = time.monotonic()
-        since = max(now - self.limits.idle_timeout, reusable_since())
-        usable = self._good_at >= since and now < self._retires and self._process == os.getpid()
-        return usable and super().is_connected
+        fresh = not self.has_idled_too_long() and time.monotonic() < self._retires
+        trusted = self._good_at >= reusable_since() and self._process == os.getpid()
+        return fresh and trusted and super().is_connected

@@ -10,9 +10,6 @@ import httpcore2
 
 from onbudget.client.httpx.http2.session import READ_SIZE, Session, Stream
 
-ABANDONED_AFTER = 600.0
-"""The reading task keeps a connection alive, so one that nobody uses or closes ends by itself."""
-
 _BROKEN = (httpcore2.NetworkError, httpcore2.RemoteProtocolError)
 
 
@@ -78,6 +75,11 @@ class AsyncConnection:
         self._reading.cancel()
         await self._network.aclose()
 
+    def abandon(self) -> None:
+        """For the garbage collector, in any thread. The reading task keeps the socket alive."""
+        with suppress(RuntimeError):  # The loop has closed.
+            self._reading.get_loop().call_soon_threadsafe(self._reading.cancel)
+
     async def _write(self) -> None:
         try:
             while data := self.session.outgoing():
@@ -90,11 +92,7 @@ class AsyncConnection:
         session = self.session
         try:
             while True:
-                try:
-                    session.receive(await self._network.read(READ_SIZE, ABANDONED_AFTER))
-                except httpcore2.ReadTimeout:
-                    if not session.streams:
-                        break
+                session.receive(await self._network.read(READ_SIZE))
                 if session.max_streams is not None:
                     self._settled.set()
                 self.flush()
@@ -103,7 +101,7 @@ class AsyncConnection:
         finally:
             session.fail(httpcore2.ReadError("The connection was closed."))
             self._settled.set()
-        await self._network.aclose()
+            await self._network.aclose()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return asyncio.create_task(work, context=contextvars.Context())

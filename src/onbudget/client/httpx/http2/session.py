@@ -38,6 +38,9 @@ class Stream:
         self.number, self.wake = number, wake
         self.sending = has_body
         self.body_begun = self.ended = False
+        self.has_content = True
+        self.missing: int | None = None
+        """The bytes that its Content-Length promises, and that have not come."""
         self.head: tuple[int, list[tuple[bytes, bytes]]] | None = None
         self.chunks: deque[h2.events.DataReceived] = deque()
         self.error: Exception | None = None
@@ -126,6 +129,9 @@ class Session:
             if isinstance(error, full):
                 raise httpcore2.ConnectionNotAvailable from None
             raise httpcore2.LocalProtocolError(error) from error
+        # h2 would fail the whole connection for one wrong length, and for a 304 with a right one.
+        vars(self._h2.streams[stream.number])["_track_content_length"] = lambda *_: None
+        stream.has_content = request.method != b"HEAD"
         self.streams[stream.number] = stream
         return stream
 
@@ -199,8 +205,15 @@ class Session:
             fields = [(bytes(name), bytes(value)) for name, value in event.headers]
             status = int(dict(fields)[b":status"])
             stream.head = status, [field for field in fields if not field[0].startswith(b":")]
+            length = dict(fields).get(b"content-length", b"")
+            if length.isdigit() and stream.has_content and status not in (204, 304):
+                stream.missing = int(length)
         elif isinstance(event, h2.events.DataReceived):
             stream.chunks.append(event)
+            if stream.missing is not None:
+                stream.missing -= len(event.data)
+        elif isinstance(event, h2.events.StreamEnded) and stream.missing:
+            stream.fail(httpcore2.RemoteProtocolError("The body is not as long as it should be."))
         elif isinstance(event, h2.events.StreamEnded):
             stream.ended, stream.sending = True, False  # An early answer ends the upload.
         elif isinstance(event, h2.events.StreamReset):
