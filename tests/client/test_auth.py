@@ -260,6 +260,23 @@ async def test_trouble_with_a_hedges_auth_does_not_cost_the_first_answer(looptim
 
 
 @pytest.mark.looptime
+async def test_a_flow_that_a_hedge_left_waiting_for_a_token_sends_nothing_more():
+    class Token(httpx2.Auth):
+        def auth_flow(self, request):
+            yield httpx2.Request("GET", "http://issuer/token")
+            yield request
+
+    def answer(request):
+        paths.append(request.url.path)
+        return asyncio.sleep([0, 0.3, 60, 0][len(paths) - 1], httpx2.Response(200))
+
+    paths, policy = [], Policy(timeouts=[0.25, 1], hedge=True)
+    client = AsyncClient(transport=httpx2.MockTransport(answer), policy=policy)
+    await client.put("http://api/order", auth=Token())
+    assert paths == ["/token", "/order", "/token"]
+
+
+@pytest.mark.looptime
 @pytest.mark.parametrize("policy", [{}, {"timeouts": [0.1, 9], "hedge": True}])
 async def test_the_total_interrupts_auth_that_runs_again(looptime, policy):
     transport = httpx2.MockTransport(lambda request: httpx2.Response(503))

@@ -76,8 +76,13 @@ class RenewableAuth(httpx2.Auth):
         self._flow = self._auth.async_auth_flow(fresh := self._fresh_copy())
         request = await anext(self._flow)
         while not _same_target(request, fresh):
-            response = await client._send_single_request(request)
-            await response.aread()
+            try:
+                response = await client._send_single_request(request)
+                await response.aread()
+            except BaseException:
+                # Or it would take the answer to an earlier attempt for that of its token request.
+                await self._flow.aclose()
+                raise
             try:
                 request = await self._flow.asend(response)
             except StopAsyncIteration:
