@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onbudget.core.alarms import alarms
+from onbudget.server.templates import route_template
 from onbudget.telemetry import logs
 
 if TYPE_CHECKING:
@@ -72,14 +73,6 @@ def forbid_retry(headers: Iterable[Header]) -> list[Header]:
     return [*(field for field in headers if field[0].lower() not in hints), DO_NOT_RETRY]
 
 
-def route_template(scope: Scope) -> str | None:
-    """Such as "/orders/{id}", from the framework or else from `[routes]`. Never the raw path."""
-    template = getattr(scope.get("route"), "path", None) or scope.get("path_template")
-    if template is None and (visit := scope.get(VISIT)) and visit.route.name:
-        template = visit.route.name.rpartition(" ")[2]
-    return template
-
-
 @lru_cache(maxsize=128)  # In an overload, refusing is most of the work.
 def problem_body(status: int, reason: str, detail: str) -> bytes:
     problem = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
@@ -102,7 +95,7 @@ async def send_problem(
         level = logging.WARNING if status >= 500 else logging.INFO
         if reason == "store_unavailable":  # The store has written one line, with the cause.
             level = logging.DEBUG
-        route = route_template(scope)
+        route = route_template(scope, visit.route.name)
         if fields := logs.due(level, "refused", reason=reason, status=status, route=route):
             logs.write(level, f"Answered {status} on {route or 'a request'}: {detail}", fields)
     body = problem_body(status, reason, detail)

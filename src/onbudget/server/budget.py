@@ -25,7 +25,7 @@ from onbudget.server.asgi import (
     send_problem,
 )
 from onbudget.server.inbox import Inbox
-from onbudget.server.threads import waits_for_thread
+from onbudget.server.threads import stuck, waits_for_thread
 from onbudget.telemetry.logs import logger
 
 WATCH_AFTER = 0.01
@@ -220,6 +220,7 @@ class Budget(deadline.Interruption):
         if self._timing:
             self.stand_down()
         if self._watching is not None:
+            stuck.discard(self)
             self._watching.cancel()
         if self.struck:
             self.withdraw()
@@ -268,6 +269,8 @@ class Budget(deadline.Interruption):
 
     def _stop(self, told: bool = False) -> None:
         if waits_for_thread(self.task):
+            if self._alarms.clock() >= (self.gave_up_at or math.inf) + self._overrun:
+                stuck.add(self)
             # Cancelling the wait would not stop the thread, but only free its slot too early.
             self._alarm = self._alarms.set(self._alarms.clock() + THREAD_POLL, self._stop)
             return

@@ -18,9 +18,9 @@ from onbudget.server.asgi import (
     Scope,
     Send,
     Visit,
-    route_template,
     send_problem,
 )
+from onbudget.server.templates import route_template
 from onbudget.stores.folders import make_private
 from onbudget.stores.store import store_root
 from onbudget.telemetry import logs, metrics
@@ -71,7 +71,8 @@ class ObservationLayer:
 
     def _report(self, scope: Scope, status: int, seconds: float, framework_counts: bool) -> None:
         visit: Visit = scope[VISIT]
-        method, template = metrics.method_label(scope["method"]), route_template(scope)
+        method = metrics.method_label(scope["method"])
+        template = route_template(scope, visit.route.name)
         route = {"http.route": template} if template else {}
         labels: dict[str, str | int] = {
             "http.request.method": method,

@@ -13,7 +13,7 @@ THREADS = 40
 _CALLER = "onbudget.wsgi"
 
 
-def bridge(wsgi_app: Any) -> App:
+def bridge(wsgi_app: Any, size: int = THREADS) -> App:
     def in_thread(environ: Any, start_response: Any) -> Iterable[bytes]:
         # A request cannot be taken out of the queue for a thread, but it need not run. Its caller
         # has had a 504. This 503 tells the idempotency layer that nothing was done.
@@ -25,7 +25,7 @@ def bridge(wsgi_app: Any) -> App:
         caller: _Caller = environ["asgi.scope"][_CALLER]
         return caller.while_there(wsgi_app(environ, start_response))
 
-    threads = cast(App, WSGIMiddleware(in_thread, workers=THREADS))
+    threads = cast(App, WSGIMiddleware(in_thread, workers=size))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
