@@ -1,20 +1,17 @@
 """Who is calling: the name that the app gives them, or else their address."""
 
 import inspect
-import re
 from collections.abc import Callable
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import TypeAlias
 
 from onbudget.core.errors import ConfigError
 from onbudget.core.settings import RequestSettings
 from onbudget.server.asgi import Scope
+from onbudget.server.proxies import LOOPBACK, PEER, Proxies
 
 Identify: TypeAlias = Callable[[Scope], str | None]
-_WITH_PORT = re.compile(r"\[(.*)\](?::\d+)?|([^:]*):\d+")
-_MOST_HOPS = 32
-_LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+_LOOPBACK = (*LOOPBACK, "::ffff:127.0.0.1")
 
 
 class Callers:
@@ -28,14 +25,8 @@ class Callers:
             )
         self._identify = identify
         self._header = (settings.caller_header or "").lower().encode()
-        self._any_peer = "*" in settings.trusted_proxies
-        self._proxies = [ip_network(p, strict=False) for p in settings.trusted_proxies if p != "*"]
-        self._trusts_loopback = any(
-            network.is_loopback or ip_address(_LOOPBACK[network.version == 6]) in network
-            for network in self._proxies
-        )
-        # Parsing an address costs more than the limit's check, and most callers come again.
-        self._judge = lru_cache(4096)(self._judge_address)
+        self._proxies = Proxies(settings.trusted_proxies)
+        self._counts_as = lru_cache(4096)(self._subscriber)
 
     def name(self, scope: Scope) -> str | None:
         """Who the app says that the caller is. `None` for a stranger."""
@@ -47,33 +38,22 @@ class Callers:
     def name_or_address(self, scope: Scope) -> str:
         if name := self.name(scope):
             return "name " + name  # So that no name can pass for somebody's address.
-        peer, local = (scope.get("client") or ("",))[0], (scope.get("server") or ("",))[0]
-        address, trusted = self._judge(peer)
-        forwarded = _joined(scope, b"x-forwarded-for")
-        if forwarded and local in _LOOPBACK and peer in forwarded:
-            # Unasked, uvicorn believes the header of a local peer, and gives that as the peer.
-            address, trusted = local, self._trusts_loopback
-        if trusted or self._any_peer:
-            # Each proxy appends its peer. Whatever is left of the first stranger, they wrote.
-            hops = forwarded.rsplit(",", _MOST_HOPS)
-            while hops and (hop := hops.pop().strip()[:64]):
-                address, trusted = self._judge(hop)
-                if not trusted:
-                    break
-        return address
+        proxies, forwarded = self._proxies, _joined(scope, b"x-forwarded-for")
+        peer = (scope.get(PEER, scope.get("client")) or ("",))[0]
+        if forwarded:
+            trusted, local = proxies.hop(peer).trusted, (scope.get("server") or ("",))[0]
+            if PEER not in scope and local in _LOOPBACK and peer in forwarded:
+                # Unasked, uvicorn believes the header of a local peer, and gives that as the peer.
+                peer, trusted = local, proxies.trusts_this_machine
+            if (trusted or proxies.any_peer) and (caller := proxies.caller(forwarded)):
+                peer = caller.host
+        return self._counts_as(peer)
 
-    def _judge_address(self, text: str) -> tuple[str, bool]:
-        """What an address counts as, and whether it is a proxy of ours."""
-        if match := _WITH_PORT.fullmatch(text):
-            text = match[1] or match[2] or ""
-        try:
-            address: IPv4Address | IPv6Address = ip_address(text)
-        except ValueError:
-            return text, False
-        address = getattr(address, "ipv4_mapped", None) or address
-        trusted = any(address in network for network in self._proxies)
+    def _subscriber(self, host: str) -> str:
+        if (address := self._proxies.hop(host).address) is None:
+            return host
         # One IPv6 subscriber has a whole /64 to pick addresses from.
-        return str(address) if address.version == 4 else address.packed[:8].hex(), trusted
+        return str(address) if address.version == 4 else address.packed[:8].hex()
 
 
 def _joined(scope: Scope, name: bytes) -> str:

@@ -1,45 +1,66 @@
 """Make a WSGI app speak ASGI. a2wsgi does the work, and copies the deadline into its threads."""
 
 import asyncio
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from a2wsgi import WSGIMiddleware
 
 from onbudget.core.deadline import remaining
-from onbudget.server.asgi import App, Message, Receive, Scope, Send, header
+from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, header
+from onbudget.server.threads import stuck
 
 THREADS = 40
 _CALLER = "onbudget.wsgi"
 
 
-def bridge(wsgi_app: Any, size: int = THREADS) -> App:
-    def in_thread(environ: Any, start_response: Any) -> Iterable[bytes]:
-        # A request cannot be taken out of the queue for a thread, but it need not run. Its caller
-        # has had a 504. This 503 tells the idempotency layer that nothing was done.
-        if remaining() == 0:
-            start_response("503 Service Unavailable", [("Content-Length", "0")])
-            return []
-        if "CONTENT_LENGTH" not in environ:
-            environ["wsgi.input_terminated"] = True  # Or a chunked body would read as empty.
-        caller: _Caller = environ["asgi.scope"][_CALLER]
-        return caller.while_there(wsgi_app(environ, start_response))
+def bridge(wsgi_app: Any, size: int = THREADS) -> "Bridge":
+    return Bridge(wsgi_app, size)
 
-    threads = cast(App, WSGIMiddleware(in_thread, workers=size))
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+class Bridge:
+    """An ASGI app that runs a WSGI app in a pool of `size` threads."""
+
+    def __init__(self, wsgi_app: Any, size: int) -> None:
+        self._app = wsgi_app
+        self._threads = cast(App, WSGIMiddleware(self._in_thread, workers=size))
+        self._running: set[object] = set()
+        self.script_name = os.environ.get("SCRIPT_NAME", "").rstrip("/")
+        """A prefix that requests arrive with, as under gunicorn. Where a scope has no `root_path`,
+        the server should set it to this before the middleware matches routes."""
+
+    def stuck_threads(self) -> int:
+        """How many threads still run a request that was given up `overrun` ago."""
+        return len(self._running & stuck)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await threads(scope, receive, send)
+            await self._threads(scope, receive, send)
             return
         scope[_CALLER] = caller = _Caller(scope, receive, send)
         try:
-            await threads(scope, caller.receive, caller.send)
+            await self._threads(scope, caller.receive, caller.send)
         except _Gone:
             pass
         finally:
             caller.stop_watching()
 
-    return app
+    def _in_thread(self, environ: Any, start_response: Any) -> Iterator[bytes]:
+        # A request cannot be taken out of the queue for a thread, but it need not run. Its caller
+        # has had a 504. This 503 tells the idempotency layer that nothing was done.
+        if remaining() == 0:
+            start_response("503 Service Unavailable", [("Content-Length", "0")])
+            return
+        if "CONTENT_LENGTH" not in environ:
+            environ["wsgi.input_terminated"] = True  # Or a chunked body would read as empty.
+        scope = environ["asgi.scope"]
+        budget = visit.budget if (visit := scope.get(VISIT)) else None
+        self._running.add(budget)
+        try:
+            yield from scope[_CALLER].while_there(self._app(environ, start_response))
+        finally:
+            self._running.discard(budget)
 
 
 class _Gone(ConnectionAbortedError):
