@@ -41,7 +41,8 @@ class Caller:
             wait, chunk = self._chunks[0]
             if wait:
                 await asyncio.sleep(wait)
-            del self._chunks[:1]
+        if self._chunks:
+            del self._chunks[0]
             return {"type": "http.request", "body": chunk, "more_body": bool(self._chunks)}
         await self._over.wait()
         return {"type": "http.disconnect"}

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 from onbudget.core.alarms import TICK, Clock
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.breaker import Target
-from onbudget.core.deadline import RequestScope, current
+from onbudget.core.deadline import RequestScope, current, current_request
 from onbudget.core.dependency import Dependency
 from onbudget.core.durations import format_duration
 from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT, Policy
@@ -331,6 +331,8 @@ class Call:
         if self.repeat != "always" and not self.may_have_sent():
             for outer in self._outer_attempts():
                 outer.writes -= 1
+        if request := current_request():
+            request.failed_at = request.clock()
         self.tell_breaker(now)
 
     def tell_breaker(self, now: float) -> None:

@@ -58,7 +58,7 @@ class RequestScope(Scope):
     """The outermost scope of a request. It remembers our latest errors, which the server needs to
     tell one that the handler let go from a 500 of the app's own."""
 
-    __slots__ = ("errors", "shortened", "unhandled")
+    __slots__ = ("errors", "failed_at", "shortened", "unhandled")
 
     def __init__(self, clock: Clock, now: float, budget: float, shortened: bool) -> None:
         # Not by way of `Scope.__init__`: this is the hot path.
@@ -68,6 +68,8 @@ class RequestScope(Scope):
         self.shortened = shortened
         """The request's caller asked for less time than the route's budget."""
         self.errors: tuple[Exception, ...] = ()
+        self.failed_at = -math.inf
+        """When one of its calls last failed. The handler may be cleaning up after that."""
         self.unhandled: BaseException | None = None
         """The error that the framework says it is answering with a 500."""
 
@@ -83,6 +85,7 @@ def noted(error: Exception) -> Exception:
     """Tell the request, if there is one, of an error that is about to be raised."""
     if request := current_request():
         request.errors = (*request.errors[-63:], error)
+        request.failed_at = request.clock()
     return error
 
 
@@ -93,14 +96,42 @@ def remaining() -> float | None:
     return None if left == math.inf else max(left, 0.0)
 
 
+HOLD_POLL = 0.02
+"""How often a cancellation that has to wait looks again."""
+_detached: dict[object, tuple[Scope, object]] = {}
+"""Each `detached()` block that is running: the scope that it has left, and its task."""
+
+
 @contextmanager
 def detached() -> Iterator[None]:
-    """A scope free of the deadline. A task started in it stays free."""
+    """A block free of the deadline, for work that must finish, such as filling a shared cache.
+
+    Neither the request's budget nor a `deadline()` around it interrupts the block. A task started
+    in it stays free.
+    """
+    block = object()
+    if (left := current.get()) is not None:
+        try:
+            _detached[block] = left, asyncio.current_task()
+        except RuntimeError:  # In a thread.
+            _detached[block] = left, None
     token = current.set(None)
     try:
         yield
     finally:
+        _detached.pop(block, None)
         current.reset(token)
+
+
+def is_held(scope: Scope, task: object = None) -> bool:
+    """Whether a `detached()` block is running inside `scope`: in `task`, or else in any."""
+    for left, its_task in _detached.copy().values():
+        inner: Scope | None = left
+        while inner is not None and inner is not scope:
+            inner = inner.parent
+        if inner is not None and task in (None, its_task):
+            return True
+    return False
 
 
 class Interruption:
@@ -168,6 +199,8 @@ class deadline:
         # An outer scope may have been lifted since the alarm was set.
         if self._scope.left() > 2 * TICK:
             self._wait()
+        elif is_held(self._scope, self._interruption.task):
+            self._alarm = self._alarms.set(self._scope.clock() + HOLD_POLL, self._ring)
         else:
             self._interruption.strike()
 

@@ -9,11 +9,13 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onbudget.core.alarms import alarms
+from onbudget.core.attempt_record import fold_ids
 from onbudget.server.templates import route_template
 from onbudget.telemetry import logs
 
 if TYPE_CHECKING:
     from onbudget.server.budget import Budget
+    from onbudget.server.cors import Cors
     from onbudget.server.routes import Route
 
 Scope: TypeAlias = MutableMapping[str, Any]
@@ -34,6 +36,7 @@ class Visit:
         "alarms",
         "arrived",
         "budget",
+        "cors",
         "failed_with",
         "on_answer",
         "outer",
@@ -41,8 +44,8 @@ class Visit:
         "route",
     )
 
-    def __init__(self, route: "Route", outer: "Visit | None") -> None:
-        self.route = route
+    def __init__(self, route: "Route", outer: "Visit | None", cors: "Cors") -> None:
+        self.route, self.cors = route, cors
         self.alarms = timers = alarms()
         self.arrived = timers.clock()
         self.outer = outer
@@ -88,8 +91,10 @@ async def send_problem(
     *,
     retry_after: float | None = None,
     headers: Iterable[Header] = (),
+    advice: str = "",
 ) -> None:
-    """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics."""
+    """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics.
+    `advice` is for the log alone."""
     if visit := scope.get(VISIT):
         visit.refusal = reason
         level = logging.WARNING if status >= 500 else logging.INFO
@@ -97,7 +102,11 @@ async def send_problem(
             level = logging.DEBUG
         route = route_template(scope, visit.route.name)
         if fields := logs.due(level, "refused", reason=reason, status=status, route=route):
-            logs.write(level, f"Answered {status} on {route or 'a request'}: {detail}", fields)
+            request = f"{scope.get('method', 'GET')} {route or fold_ids(scope['path'])}"
+            request = request if request.isprintable() else ascii(request)
+            logs.write(level, f"Answered {status} on {request}: {detail} {advice}".strip(), fields)
+        if scope["type"] == "http":
+            headers = [*headers, *await visit.cors.headers_for(scope)]
     body = problem_body(status, reason, detail)
     head = [
         (b"content-type", b"application/problem+json"),
@@ -112,5 +121,11 @@ async def send_problem(
         head.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
     if DO_NOT_RETRY in head:
         head = forbid_retry(head)
-    await send({"type": "http.response.start", "status": status, "headers": head})
-    await send({"type": "http.response.body", "body": body})
+    kind = "http.response"
+    if scope["type"] == "websocket":
+        kind = "websocket.http.response"
+        if kind not in (scope.get("extensions") or ()):
+            await send({"type": "websocket.close", "code": 1013})  # The server answers 403.
+            return
+    await send({"type": f"{kind}.start", "status": status, "headers": head})
+    await send({"type": f"{kind}.body", "body": body})

@@ -1,17 +1,21 @@
-"""The budget layer. Reads are cancelled; writes are told."""
+"""The budget layer. When the time is up the caller gets 504, and a read's handler is cancelled.
+A write's handler keeps running for `overrun` more."""
 
 import asyncio
 import contextvars
+import json
+import logging
 import math
 from collections.abc import Awaitable, Coroutine
-from contextlib import suppress
 from typing import Any
 
 from onbudget.core import deadline
 from onbudget.core.alarms import TICK, Alarm
+from onbudget.core.attempt_record import fold_ids
 from onbudget.core.durations import format_duration
 from onbudget.core.settings import RequestSettings
 from onbudget.core.wire import INBOUND_DEADLINES, READS, read_deadline
+from onbudget.server import body_limit
 from onbudget.server.asgi import (
     VISIT,
     App,
@@ -24,22 +28,25 @@ from onbudget.server.asgi import (
     header,
     send_problem,
 )
+from onbudget.server.cancelling import Handler, answer_nobody, hosts_a_task_group
 from onbudget.server.inbox import Inbox
+from onbudget.server.templates import route_template
 from onbudget.server.threads import stuck, waits_for_thread
-from onbudget.telemetry.logs import logger
+from onbudget.telemetry import logs
 
 WATCH_AFTER = 0.01
 """Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
 WATCH_WRITE_AFTER = 0.25
 """A write is watched only to learn whether callers are giving up, as they do in an overload."""
-THREAD_POLL = 0.02
-WIND_DOWN = 0.5
+CLEAN_UP = 1.0
+"""A handler whose call has just failed is probably in a `finally` block. It gets this long."""
 
 
 class BudgetLayer:
     def __init__(self, app: App, settings: RequestSettings) -> None:
         self._app = app
         self._settings = settings
+        self.has_cancel_points = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit: Visit = scope[VISIT]
@@ -53,41 +60,69 @@ class BudgetLayer:
                 asked = min(asked, read_deadline(name, value))
         if own <= 0 or asked <= 0:
             detail = "The deadline had passed before the request could start."
-            await send_problem(scope, send, 504, "deadline", detail)
+            advice = _advice(scope, shortened=own > 0)
+            await send_problem(scope, send, 504, "deadline", detail, advice=advice)
             return
 
         visit.budget = budget = Budget(scope, receive, send, own, asked, self._settings.overrun)
+        if self.has_cancel_points:
+            budget.handler = None
         token = deadline.current.set(budget.deadline)
         try:
-            if not budget.is_read and _body_is_coming(scope):
+            if not budget.is_read and _has_body(scope):
                 await budget.secure_body()
             await self._app(scope, budget.receive, budget.send)
         except asyncio.CancelledError:
             if not budget.withdraw():
                 raise
-        except Exception:
-            if not budget.expired:
+        except Exception as error:
+            if budget.lost_its_body:
+                _log_lost_body(error)
+            elif not budget.expired:
                 raise
-            # The server would close the connection, which may be serving another request by now.
-            logger.exception("A handler failed after its caller had been given a 504.")
+            else:  # The server would close the connection, which may serve another request by now.
+                logs.logger.exception("A handler failed after its caller had been given a 504.")
         finally:
             deadline.current.reset(token)
             if answering := budget.close():
                 await answering
 
 
-def _body_is_coming(scope: Scope) -> bool:
-    return header(scope, b"content-length") not in (None, b"0") and not header(scope, b"expect")
+def _has_body(scope: Scope) -> bool:
+    length = header(scope, b"content-length")
+    return length != b"0" if length else header(scope, b"transfer-encoding") is not None
 
 
-class Budget(deadline.Interruption):
-    """The clock of one request, from its arrival to the start of its response."""
+def _log_lost_body(error: Exception) -> None:
+    """The server would write a traceback for each, so callers that stall could fill the disk."""
+    if fields := logs.due(logging.WARNING, "body_incomplete", error=type(error).__name__):
+        message = f"A request's body broke off, and its handler raised {fields['error']}."
+        logs.write(logging.WARNING, message, fields)
+
+
+def _advice(scope: Scope, *, shortened: bool) -> str:
+    if shortened:
+        return "Its caller set that limit, with a deadline header."
+    route = scope[VISIT].route
+    if route.settings.budget is not None:
+        return f'To allow more, raise `budget` under [routes."{route.name}"].'
+    path = route_template(scope, None) or fold_ids(scope["path"])
+    name = json.dumps(route.name or f"{scope['method']} {path}")
+    return f"To allow more, raise `budget` under [server], or set it under [routes.{name}]."
+
+
+class Budget(Handler):
+    """The clock of one request, from its arrival to the start of its response.
+
+    It is also the `Handler` of its own task, for an app that has no `CancelPoint`.
+    """
 
     __slots__ = (
         "_alarm",
         "_alarms",
         "_answering",
         "_complete",
+        "_heard",
         "_hearing",
         "_inbox",
         "_listeners",
@@ -95,7 +130,8 @@ class Budget(deadline.Interruption):
         "_overrun",
         "_receive",
         "_scope",
-        "_send",
+        "_stop_due_at",
+        "_stopping",
         "_timing",
         "_waiting_since",
         "_watching",
@@ -104,6 +140,7 @@ class Budget(deadline.Interruption):
         "callers_end",
         "deadline",
         "gave_up_at",
+        "handler",
         "is_read",
         "left_at_answer",
         "status",
@@ -115,8 +152,10 @@ class Budget(deadline.Interruption):
     ) -> None:
         visit: Visit = scope[VISIT]
         self._alarms = timers = visit.alarms
-        deadline.Interruption.__init__(self, timers.loop)
-        self._scope, self._receive, self._send, self._overrun = scope, receive, send, overrun
+        Handler.__init__(self, timers.loop, scope, send)
+        self._scope, self._receive, self._overrun = scope, receive, overrun
+        self.handler: Handler | None = self
+        """Whom to cancel. `None` while the request is in the app's own middlewares."""
         self._on_answer = visit.on_answer
         self.began = now = visit.arrived
         """Its arrival, moved on by the time spent waiting for its body."""
@@ -131,7 +170,9 @@ class Budget(deadline.Interruption):
         """We have cancelled the handler, or told it to stop. A thread of its may carry on."""
         self.status: int | None = None
         self.answered_at = self.left_at_answer = 0.0
-        self._timing, self._complete = True, False
+        self._timing, self._complete, self._heard = True, False, False
+        self._stop_due_at = math.inf
+        self._stopping: asyncio.Task[None] | None = None
         self._listeners = 0
         self._waiting_since: float | None = None
         self._inbox: Inbox | None = None
@@ -146,21 +187,48 @@ class Budget(deadline.Interruption):
         """The caller has been given a 504, so the handler's own answer goes nowhere."""
         return self._answering is not None
 
+    @property
+    def stop_is_due(self) -> bool:
+        return self._stopping is not None and not self._is_protected()
+
+    @property
+    def ran_out(self) -> bool:
+        return self.deadline.left() < 0.01
+
+    @property
+    def lost_its_body(self) -> bool:
+        inbox = self._inbox
+        return self.gave_up_at is not None and bool(inbox and inbox.gone and not inbox.body_read)
+
+    def advice(self) -> str:
+        return _advice(self._scope, shortened=self.deadline.shortened)
+
     async def secure_body(self) -> None:
         """A server drops the unread body of a caller that has left, which would stop a write at
-        the point where it comes to read it. So the start of it is taken at once."""
-        self._open_inbox().put_back(await self.receive())
+        the point where it comes to read it. So the start of it is read at once."""
+        scope, inbox = self._scope, self._open_inbox()
+        if header(scope, b"expect") or body_limit.may_refuse(scope):
+            return
+        # Most bodies are in the first message, which spares a task. But the sender of a chunked
+        # one may be waiting for the response.
+        if header(scope, b"content-length"):
+            inbox.put_back(await self.receive())
+        if not inbox.body_read and self._watching is None:
+            self._watching = self._spawn(self._watch())
 
     async def receive(self) -> Message:
         inbox = self._open_inbox()
-        listening = inbox.body_read
+        listening = inbox.body_delivered
         self._listeners += listening
         try:
-            message = await (inbox.get() if listening else self._wait_for_body(inbox))
+            message = await (inbox.get() if inbox.body_read else self._wait_for_body(inbox))
             if message["type"] == "http.disconnect":
                 self._caller_left()
                 if listening and not (self.is_read or self._complete):
                     await self._hold_back_disconnect()
+                while listening and self._timing and self._is_protected():
+                    await asyncio.sleep(deadline.HOLD_POLL)
+                self._heard = self._heard or listening
             return message
         finally:
             self._listeners -= listening
@@ -209,6 +277,10 @@ class Budget(deadline.Interruption):
             return
         self._timing = False
         self._alarms.cancel(self._alarm)
+        if self._stopping is not None:
+            self._stopping.cancel()
+            self._stopping = None
+            stuck.discard(self)
         self.deadline.lift()
         if self._listeners:
             self._wake_listeners()
@@ -220,19 +292,13 @@ class Budget(deadline.Interruption):
         if self._timing:
             self.stand_down()
         if self._watching is not None:
-            stuck.discard(self)
             self._watching.cancel()
+        self.handler = None  # It may be this very object, and the cycle would be costly.
         if self.struck:
             self.withdraw()
         if self.status is None and self.gave_up_at is not None and not self.expired:
-            return self._answer_nobody()
+            return answer_nobody(self._send, 499)
         return self._answering
-
-    async def _answer_nobody(self) -> None:
-        """Middleware further out takes the lack of a response for a fault."""
-        with suppress(OSError):
-            await self._send({"type": "http.response.start", "status": 499, "headers": []})
-            await self._send({"type": "http.response.body", "body": b""})
 
     def _ring(self) -> None:
         now = self._alarms.clock()
@@ -244,14 +310,31 @@ class Budget(deadline.Interruption):
             return
         self.gave_up_at = self.gave_up_at or now
         # The 504 has a task of its own, so that it is on time whatever the handler does.
-        detail = f"The request ran out of its {format_duration(self.deadline.budget)} budget."
-        self._answering = self._spawn(
-            send_problem(self._scope, self._send, 504, "deadline", detail)
-        )
+        self._answering = self._spawn(self._answer_504(self.advice()))
         if self.is_read:
-            self._stop()
+            self._begin_stop()
         else:
-            self._alarm = self._alarms.set(now + self._overrun, self._stop)
+            self._alarm = self._alarms.set(now + self._overrun, self._begin_stop)
+
+    async def _answer_504(self, advice: str) -> None:
+        detail = f"The request ran out of its {format_duration(self.deadline.budget)} budget."
+        inbox = self._open_inbox()
+        owed = not self.is_read and _has_body(self._scope) and not inbox.body_read
+
+        async def send(message: Message) -> None:
+            if owed and message["type"] == "http.response.body":
+                # A server drops the rest of the body when the response ends. The caller has the
+                # whole of this one without that, since it has a length.
+                await self._send({**message, "more_body": True})
+                while self._timing and not (inbox.body_read or inbox.gone):
+                    await asyncio.sleep(deadline.HOLD_POLL)
+                message = {"type": "http.response.body", "body": b""}
+            await self._send(message)
+
+        headers = [(b"connection", b"close")] if owed else []
+        await send_problem(
+            self._scope, send, 504, "deadline", detail, headers=headers, advice=advice
+        )
 
     async def _watch(self) -> None:
         if await self._open_inbox().caller_leaves():
@@ -264,32 +347,51 @@ class Budget(deadline.Interruption):
         if self.is_read:
             self.deadline.at = self.gave_up_at  # For a thread, which can only be told.
             self._alarms.cancel(self._alarm)
-            # By way of an alarm, since the task to be cancelled may be the one that is running.
-            self._alarm = self._alarms.set(self.deadline.at, self._stop)
+            self._begin_stop()
 
-    def _stop(self, told: bool = False) -> None:
-        if waits_for_thread(self.task):
+    def _begin_stop(self) -> None:
+        self._stop_due_at = self._alarms.clock()
+        self._stopping = self._spawn(self._stop())
+
+    async def _stop(self) -> None:
+        """Cancel the handler as soon as that leaves its clean-up alone. That may be never."""
+        while not (self._heard or self._try_to_stop()):
+            await asyncio.sleep(deadline.HOLD_POLL)
+
+    def _try_to_stop(self) -> bool:
+        handler = self.handler
+        if handler is not None and waits_for_thread(handler.task):
+            # Cancelling the wait would not stop the thread, but only free its slot too early.
             if self._alarms.clock() >= (self.gave_up_at or math.inf) + self._overrun:
                 stuck.add(self)
-            # Cancelling the wait would not stop the thread, but only free its slot too early.
-            self._alarm = self._alarms.set(self._alarms.clock() + THREAD_POLL, self._stop)
-            return
-        self.stopped = True
-        if self._listeners and not told:
-            # An app that listens for a disconnect stops its handler itself. Were Django
-            # cancelled instead, it would leave its view running in a task of its own.
+            return False
+        stuck.discard(self)
+        if self._is_protected():
+            return False
+        if self._listeners:
+            # An app that listens for a disconnect, as Django does, cancels its handler itself.
+            self.stopped = True
             self._wake_listeners()
-            later = self._alarms.clock() + WIND_DOWN
-            self._alarm = self._alarms.set(later, lambda: self._stop(told=True))
-        else:
-            self.strike()
+            return False
+        if handler is None or not handler.can_be_cancelled_once(self._scope):
+            return False
+        if handler is self and hosts_a_task_group(self.task):
+            return False
+        self.stopped = True
+        handler.strike()
+        return True
+
+    def _is_protected(self) -> bool:
+        cleaning_until = min(self.deadline.failed_at, self._stop_due_at) + CLEAN_UP
+        return self._alarms.clock() < cleaning_until or deadline.is_held(self.deadline)
 
     def _wake_listeners(self) -> None:
         if self._hearing is not None:
             self._hearing.set()
 
     def _open_inbox(self) -> Inbox:
-        self._inbox = self._inbox or Inbox(self._receive)
+        if self._inbox is None:
+            self._inbox = Inbox(self._receive, read_ahead=not body_limit.may_refuse(self._scope))
         return self._inbox
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

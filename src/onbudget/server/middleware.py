@@ -13,13 +13,16 @@ from onbudget.server import command_line, naming
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit
 from onbudget.server.budget import BudgetLayer
 from onbudget.server.callers import Callers
+from onbudget.server.cancelling import add_cancel_points
+from onbudget.server.cors import Cors
 from onbudget.server.failures import FailureLayer
 from onbudget.server.idempotency import IdempotencyLayer
+from onbudget.server.interfaces import interface_of
 from onbudget.server.observation import METRICS_PATH, ObservationLayer, answer_scrape
 from onbudget.server.overload import OverloadLayer
 from onbudget.server.probes import PROBES, answer_probe
 from onbudget.server.ratelimit import RateLimitLayer, limits_rate
-from onbudget.server.routes import Routes, route_path
+from onbudget.server.routes import Paths, Routes
 from onbudget.stores.platforms import refuse_default_store
 from onbudget.stores.store import Store
 
@@ -87,7 +90,14 @@ class Middleware:
         self._located = False
         self._addresses: set[str] = set()
         self._last_address: object = object()
+        self._cors = Cors(app)
+        self._paths: Paths | None = None
         try:
+            if interface_of(app) == "wsgi":
+                raise ConfigError(
+                    "Middleware needs an ASGI app, and this is a WSGI app. Run it unchanged with "
+                    "`onbudget serve MODULE:APP`, and put the settings in onbudget.toml."
+                )
             self.settings = _settings(config, options)
             listed = dict(config.routes if config else {})
             for key, table in (routes or {}).items():
@@ -118,11 +128,14 @@ class Middleware:
             chain = IdempotencyLayer(chain, self.settings, callers, self._store).__call__
         elif any(route.require_key or route.transaction for route in routes.values()):
             raise ConfigError("require_key and transaction need idempotency, which is off.")
-        chain = BudgetLayer(chain, self.settings).__call__
-        chain = OverloadLayer(chain, self.settings).__call__
+        self._budgets = BudgetLayer(chain, self.settings)
+        chain = OverloadLayer(self._budgets.__call__, self.settings).__call__
+        self._websockets: App = self.app
         if limits_rate(self.settings, routes):
             self._store = self._store or Store(self.settings)
-            chain = RateLimitLayer(chain, self.settings, routes, callers, self._store).__call__
+            limits = self.settings, routes, callers, self._store
+            chain = RateLimitLayer(chain, *limits).__call__
+            self._websockets = RateLimitLayer(self.app, *limits)
         return chain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -130,25 +143,37 @@ class Middleware:
             await self.find_store(scope)
         if scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
-        elif self._fault is not None:
+            return
+        if self._fault is not None:
             raise ConfigError(str(self._fault))
-        elif scope["type"] != "http":
+        paths = self._paths or self._look_into_app()
+        is_http, own = scope["type"] == "http", self._own_paths
+        if not (is_http or scope["type"] == "websocket"):
             await self.app(scope, receive, send)
-        elif not (scope["path"].endswith(self._own_paths) and route_path(scope) in self._own_paths):
-            scope[VISIT] = visit = Visit(self._routes.match(scope), scope.get(VISIT))
-            chain = self._observed if self._observed.wanted() else self._chain
+        elif not (is_http and scope["path"].endswith(own) and paths.routed(scope) in own):
+            route = self._routes.match(scope, paths)
+            scope[VISIT] = visit = Visit(route, scope.get(VISIT), self._cors)
+            chain = self._websockets
+            if is_http:
+                chain = self._observed if self._observed.wanted() else self._chain
             try:
                 await chain(scope, receive, send)
             finally:  # This also breaks a cycle, which would cost more to collect than all of this.
                 scope[VISIT] = outer = visit.outer
                 if outer is not None:
                     outer.refusal = visit.refusal
-        elif route_path(scope) == METRICS_PATH:
+        elif paths.routed(scope) == METRICS_PATH:
             await answer_scrape(scope, send, self.settings)
         elif self.settings.probes:
             await answer_probe(scope, send)
         else:
             await self.app(scope, receive, send)
+
+    def _look_into_app(self) -> Paths:
+        """With the first request, by when the app has all its routes."""
+        self._budgets.has_cancel_points = add_cancel_points(self.app)
+        self._paths = Paths(self.app)
+        return self._paths
 
     async def aclose(self) -> None:
         """Store the last outcomes and let go of the store, for an app that has no lifespan."""

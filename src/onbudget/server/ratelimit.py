@@ -6,6 +6,7 @@ from onbudget.core.bucket import Bucket
 from onbudget.core.settings import Limits, RouteSettings
 from onbudget.server.asgi import VISIT, App, Receive, Scope, Send, send_problem
 from onbudget.server.callers import Callers
+from onbudget.server.cors import is_preflight
 from onbudget.stores.store import Store
 
 
@@ -30,6 +31,8 @@ class RateLimitLayer:
         }
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if is_preflight(scope):  # The browser sends it, and cannot show the page a refusal of it.
+            return self._app(scope, receive, send)
         gate = self._gates[scope[VISIT].route.name]
         if gate.in_hand > 0:
             gate.in_hand -= 1

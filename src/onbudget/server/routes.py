@@ -8,7 +8,10 @@ from starlette.routing import compile_path
 
 from onbudget.core.errors import ConfigError
 from onbudget.core.settings import RouteSettings
+from onbudget.server import frameworks
 from onbudget.server.asgi import Scope
+
+_SLASHES = re.compile("//+")
 
 
 class Route(NamedTuple):
@@ -36,12 +39,12 @@ class Routes:
             else:
                 self._exact[method, path] = Route(key, settings)
 
-    def match(self, scope: Scope) -> Route:
+    def match(self, scope: Scope, paths: "Paths") -> Route:
         if not (self._exact or self._patterns):
             return UNLISTED
-        path = route_path(scope)
+        path, asked = paths.routed(scope), scope.get("method", "GET")  # A WebSocket has none.
         # Frameworks answer HEAD with the GET handler, so it must not slip past that one's limits.
-        methods = ("HEAD", "GET", None) if scope["method"] == "HEAD" else (scope["method"], None)
+        methods = ("HEAD", "GET", None) if asked == "HEAD" else (asked, None)
         for method in methods:
             if route := self._exact.get((method, path)):
                 return route
@@ -51,13 +54,21 @@ class Routes:
         return UNLISTED
 
 
-def route_path(scope: Scope) -> str:
-    """The path as the app's router sees it, less any trailing slash."""
-    path: str = scope["path"]
-    root = scope.get("root_path")
-    if root and path.startswith(root + "/"):
-        path = path[len(root) :]
-    return path.rstrip("/") or "/"
+class Paths:
+    """How an app reads a request's path."""
+
+    def __init__(self, app: object) -> None:
+        self._root, self._merges = frameworks.root_path(app), frameworks.merges_slashes(app)
+
+    def routed(self, scope: Scope) -> str:
+        """The path as the app's router sees it, less any trailing slash."""
+        path: str = scope["path"]
+        root = (self._root or scope.get("root_path") or "").rstrip("/")
+        if root and (path == root or path.startswith(root + "/")):
+            path = path[len(root) :]
+        if self._merges and "//" in path:
+            path = _SLASHES.sub("/", path)
+        return path.rstrip("/") or "/"
 
 
 def _parse(key: str, place: str) -> tuple[str | None, str, re.Pattern[str]]:

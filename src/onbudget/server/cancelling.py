@@ -1,0 +1,108 @@
+"""Cancel a handler once, in its own task, so that the awaits in its clean-up can run.
+
+Starlette's `BaseHTTPMiddleware` runs the rest of the app in an anyio task group. A cancellation
+that passes through such a group is repeated at every await. So we put a layer of our own just
+outside each router, and a cancellation begins and ends there.
+"""
+
+import asyncio
+import sys
+from collections.abc import Awaitable
+from typing import Any
+
+from starlette.routing import Router
+
+from onbudget.core.deadline import Interruption
+from onbudget.core.errors import DeadlineExceeded
+from onbudget.server import frameworks
+from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send
+
+_TASK_SPAWNING = ("starlette.middleware.base", "BaseHTTPMiddleware")
+
+
+class Handler(Interruption):
+    """The task in which a request's handler runs."""
+
+    __slots__ = ("_send", "answered", "app")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, scope: Scope, send: Send) -> None:
+        Interruption.__init__(self, loop)
+        self.app, self._send = scope.get("app"), send
+        self.answered = False
+
+    def send(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            self.answered = True
+        return self._send(message)
+
+    def can_be_cancelled_once(self, scope: Scope) -> bool:
+        """Not if the request has gone on to an app whose own `CancelPoint` it has not reached."""
+        if self.answered or self.cancelled_by_others():
+            return False
+        app = scope.get("app")
+        if app is not self.app and frameworks.is_starlette(app):
+            add_cancel_points(app)  # A wrapper may have hidden it from us until now.
+            return False
+        return True
+
+
+class CancelPoint:
+    def __init__(self, app: App) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = scope.get(VISIT)
+        if visit is None or (budget := visit.budget) is None:
+            await self.app(scope, receive, send)
+            return
+        budget.handler = handler = Handler(visit.alarms.loop, scope, send)
+        cancellation = None
+        try:
+            if not budget.stop_is_due:
+                await self.app(scope, receive, handler.send)
+                return
+            budget.stopped = True
+        except asyncio.CancelledError as error:
+            if not handler.withdraw():
+                raise
+            cancellation = error
+        finally:
+            budget.handler = None  # What is left to run is the middlewares' clean-up.
+            if handler.struck:
+                handler.withdraw()
+        if not budget.is_read:  # With a response, a middleware might commit half of the work.
+            raise DeadlineExceeded("The handler ran past its overrun.") from cancellation
+        if not handler.answered:
+            await answer_nobody(send, 504 if budget.expired else 499)
+
+
+async def answer_nobody(send: Send, status: int) -> None:
+    """Middleware further out takes the lack of a response for a fault."""
+    try:
+        await send({"type": "http.response.start", "status": status, "headers": []})
+        await send({"type": "http.response.body", "body": b""})
+    except OSError:  # How some servers say that the caller has gone.
+        return
+
+
+def add_cancel_points(app: Any) -> bool:
+    """Returns whether every request to `app` is on its way to one."""
+    for layer in list(frameworks.all_layers(app)):
+        if isinstance(layer, Router) and not isinstance(layer.middleware_stack, CancelPoint):
+            layer.middleware_stack = CancelPoint(layer.middleware_stack)
+        elif frameworks.is_a(layer, *_TASK_SPAWNING) and not _leads_to_a_point(layer.app):
+            layer.app = CancelPoint(layer.app)
+    return _leads_to_a_point(app)
+
+
+def _leads_to_a_point(app: Any) -> bool:
+    return any(isinstance(layer, Router | CancelPoint) for layer in frameworks.layers(app))
+
+
+def hosts_a_task_group(task: asyncio.Task[Any]) -> bool:
+    """For an app that we cannot see into. It looks at every task, so most apps are spared it."""
+    if _TASK_SPAWNING[0] not in sys.modules:
+        return False
+    import anyio
+
+    return any(each.parent_id == id(task) for each in anyio.get_running_tasks())

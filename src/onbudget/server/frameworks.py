@@ -1,0 +1,71 @@
+"""What the app inside the middleware is made of, as far as its public attributes show.
+
+Nothing here imports a framework that the app has not imported.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.routing import Host, Mount, Route, Router
+
+_DEEPEST = 64
+
+
+def is_a(part: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(part, kind)
+
+
+def is_starlette(part: object) -> bool:
+    return is_a(part, "starlette.applications", "Starlette")
+
+
+def layers(app: Any) -> Iterator[Any]:
+    """`app` and what it wraps, down to a router. By convention a wrapper keeps that in `app`."""
+    for _ in range(_DEEPEST):
+        if app is None:
+            return
+        yield app
+        if isinstance(app, Router):
+            return
+        # Starlette makes its stack of middleware on its first call.
+        starlette = is_starlette(app)
+        app = (app.middleware_stack or app.router) if starlette else getattr(app, "app", None)
+
+
+def all_layers(app: Any, depth: int = 0) -> Iterator[Any]:
+    """`layers`, and those of every mounted app and of every route."""
+    for layer in layers(app):
+        yield layer
+        if isinstance(layer, Router) and depth < 8:
+            for route in layer.routes:
+                if isinstance(route, Mount | Host) or type(route) is Route:
+                    yield from all_layers(route.app, depth + 1)
+
+
+def root_path(app: Any) -> str | None:
+    """The prefix that the app takes off a path, in place of the one that the server gives."""
+    for layer in layers(app):
+        if is_starlette(layer):
+            return getattr(layer, "root_path", None) or None
+        if _is_django(layer):
+            return sys.modules["django.conf"].settings.FORCE_SCRIPT_NAME or None
+    return None
+
+
+def merges_slashes(app: Any) -> bool:
+    """Whether `//login` may reach the handler of `/login`, as it does in Flask and Litestar."""
+    *_, last = layers(app)
+    if not isinstance(last, Router):
+        return not _is_django(last)
+    mounted = (route.app for route in last.routes if isinstance(route, Mount | Host))
+    return any(
+        merges_slashes(each)
+        for each in mounted
+        if each is not app and not is_a(each, "starlette.staticfiles", "StaticFiles")
+    )
+
+
+def _is_django(part: object) -> bool:
+    return is_a(part, "django.core.handlers.asgi", "ASGIHandler")
