@@ -5,7 +5,7 @@ import time
 from typing import TypeVar
 
 from onbudget.client.hedging import run_hedged
-from onbudget.client.observation import Trace, log_failure, measure
+from onbudget.client.observation import Trace, log_failure, measure, start_trace
 from onbudget.client.work import (
     AsyncWork,
     Setback,
@@ -51,7 +51,7 @@ class _Watch(Interruption):
 
 
 async def run_async(call: Call, work: AsyncWork[T], alarms: Alarms) -> T:
-    trace = Trace(provider, call, work) if (provider := tracer_provider()) else None
+    trace = start_trace(provider, call, work) if (provider := tracer_provider()) else None
     send = work.send if trace is None else trace.around(work.send, blocking=False)
     try:
         if call.policy.hedge:
@@ -110,7 +110,7 @@ def _leave_word(call: Call, work: Work[T], cancellation: asyncio.CancelledError)
 
 
 def run_sync(call: Call, work: SyncWork[T]) -> T:
-    trace = Trace(provider, call, work) if (provider := tracer_provider()) else None
+    trace = start_trace(provider, call, work) if (provider := tracer_provider()) else None
     send = work.send if trace is None else trace.around(work.send, blocking=True)
     try:
         now = call.started

@@ -23,7 +23,9 @@ from onbudget.core.dependency import Origins
 from onbudget.core.derived_keys import new_key
 from onbudget.core.errors import ConfigError, claim
 from onbudget.core.policy import Policy, outlasting
+from onbudget.telemetry.instrumentations import is_replaced
 from onbudget.telemetry.metrics import method_label
+from onbudget.telemetry.propagation import inject
 from onbudget.telemetry.providers import tracer_provider
 
 T = TypeVar("T")
@@ -259,10 +261,8 @@ class Exchange(Work[T]):
             headers.pop(wire.KEY_HEADER, None)
             headers.pop(wire.DEADLINE_HEADER, None)
             return
-        if tracer_provider():
-            from opentelemetry import propagate
-
-            propagate.inject(headers)
+        if tracer_provider() or is_replaced(self.instrumentation):
+            inject(headers)
         if self._key:
             headers[wire.KEY_HEADER] = self._key
         if self.call.ends < inf:
@@ -308,6 +308,9 @@ class Exchange(Work[T]):
             "server.address": host,
             "server.port": port,
         }
+
+    def location(self) -> tuple[str, str]:
+        return self._scheme, fold_ids(self._path)
 
     def explain(self, error: Exception, call: Call) -> Exception:
         last = call.attempts[-1].failure

@@ -10,10 +10,24 @@ from typing import Any, TypeVar, cast
 from onbudget.client.work import Work
 from onbudget.core.attempt import Attempt
 from onbudget.core.call import Call
-from onbudget.telemetry import logs, metrics
+from onbudget.telemetry import instrumentations, logs, metrics, propagation
 from onbudget.telemetry.metrics import Labels
 
 R = TypeVar("R")
+
+_OLD_NAMES = {
+    "http.request.method": "http.method",
+    "http.response.status_code": "http.status_code",
+    "server.address": "net.peer.name",
+    "server.port": "net.peer.port",
+    "url.scheme": "http.scheme",
+}
+
+
+def start_trace(provider: Any, call: Call, work: Work[Any]) -> "Trace | None":
+    if work.instrumentation and instrumentations.is_suppressed():
+        return None
+    return Trace(provider, call, work)
 
 
 class Trace:
@@ -27,7 +41,12 @@ class Trace:
         )
         self._method = self._labels.get("http.request.method")
         name = f"{self._method} {call.dependency.name}" if self._method else call.dependency.name
-        self._span = self._tracer.start_span(name, attributes=self._labels)
+        if self._method:
+            scheme, path = work.location()
+            self._labels |= {"url.scheme": scheme, "url.template": path}
+        self._old_names = _owes_old_names(work)
+        parent = propagation.parent_of_a_call()
+        self._span = self._tracer.start_span(name, parent, attributes=self._labels)
         self._attempts: list[tuple[Attempt, Any]] = []
         self._ends: dict[Attempt, int] = {}
 
@@ -65,7 +84,9 @@ class Trace:
         from opentelemetry.trace import StatusCode
 
         for attempt, span in self._attempts:
-            span.set_attributes(_ending(attempt))
+            span.set_attributes(ending := _ending(attempt))
+            if self._old_names:
+                span.set_attributes(_renamed({**self._labels, **ending}))
             if attempt.failure is not None:
                 span.set_status(StatusCode.ERROR, attempt.failure.reason)
             span.end(self._ends.get(attempt))
@@ -81,9 +102,14 @@ class Trace:
 def measure(call: Call, work: Work[Any]) -> None:
     now, labels, dependency = call.clock(), work.labels(), call.dependency
     if "http.request.method" in labels:
+        export = not instrumentations.is_suppressed()
+        old_names = export and _owes_old_names(work)
         for attempt in call.attempts:
-            seconds = min(attempt.ended, now) - attempt.started
-            metrics.record(metrics.ATTEMPT_DURATION, seconds, {**labels, **_ending(attempt)})
+            seconds, own = min(attempt.ended, now) - attempt.started, {**labels, **_ending(attempt)}
+            metrics.record(metrics.ATTEMPT_DURATION, seconds, own, opentelemetry=export)
+            if old_names:
+                old = _renamed(own | {"url.scheme": work.location()[0]})
+                metrics.export(metrics.OLD_ATTEMPT_DURATION, round(seconds * 1000), old)
     whom = {"dependency": dependency.name}
     metrics.record(metrics.CALL_DURATION, now - call.started, whom | {"outcome": _outcome(call)})
     metrics.record(metrics.RETRIES, max(len(call.attempts) - 1, 0), whom)
@@ -98,6 +124,16 @@ def log_failure(call: Call, work: Work[Any]) -> None:
         level, "call_failed", dependency=call.dependency.name, limit=call.ended_by
     ):
         logs.write(level, call.story(work.subject(redacted=True)).replace("\n  ", " | "), fields)
+
+
+def _owes_old_names(work: Work[Any]) -> bool:
+    """The app's dashboards may be built on what the instrumentation that we replace would send."""
+    replaced = instrumentations.is_replaced(work.instrumentation)
+    return replaced and instrumentations.uses_old_conventions()
+
+
+def _renamed(labels: Labels) -> Labels:
+    return {old: labels[name] for name, old in _OLD_NAMES.items() if name in labels}
 
 
 def _outcome(call: Call) -> str:

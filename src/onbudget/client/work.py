@@ -44,6 +44,8 @@ class Work(ABC, Generic[T]):
 
     __slots__ = ()
     errors: ClassVar[OwnErrors] = OwnErrors()
+    instrumentation: ClassVar[tuple[str, ...]] = ()
+    """The modules of OpenTelemetry's instrumentation for its HTTP library."""
 
     @abstractmethod
     def subject(self, *, redacted: bool = False) -> str:
@@ -88,6 +90,10 @@ class Work(ABC, Generic[T]):
     def labels(self) -> dict[str, str | int]:
         """OpenTelemetry's attributes for it. They are few, so that they can label a metric."""
         return {}
+
+    def location(self) -> tuple[str, str]:
+        """A request's scheme, and its path with the ids hidden."""
+        return "", ""
 
     def ended(self, call: Call) -> None:
         """The call is over, however it went."""

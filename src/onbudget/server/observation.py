@@ -5,9 +5,11 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onbudget.core.settings import RequestSettings
 from onbudget.server.asgi import (
@@ -20,16 +22,19 @@ from onbudget.server.asgi import (
     Visit,
     send_problem,
 )
+from onbudget.server.counting import Counting
 from onbudget.server.templates import route_template
 from onbudget.stores.folders import make_private
 from onbudget.stores.store import store_root
-from onbudget.telemetry import logs, metrics
+from onbudget.telemetry import instrumentations, logs, metrics, propagation
+from onbudget.telemetry.instrumentations import FASTAPI_RECORD
 from onbudget.telemetry.providers import meter_provider, tracer_provider
 
 if TYPE_CHECKING:
     from onbudget.telemetry.prometheus import Tally
 
 METRICS_PATH = "/metrics"
+_COUNTING = "onbudget.counting"
 
 access_log = logging.getLogger("onbudget.access")
 _tally: "Tally | OSError | None" = None
@@ -44,32 +49,43 @@ class ObservationLayer:
         return bool(self._always or metrics.sinks or meter_provider() or tracer_provider())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit: Visit = scope[VISIT]
         if self._settings.metrics:
             open_tally(scope, self._settings)
-        began, status, seconds, framework_counts = time.monotonic(), 499, None, False
+        began, status, seconds = time.monotonic(), 499, None
+        outer: Counting | None = scope.get(_COUNTING)
+        inside_fastapi = FASTAPI_RECORD in scope
+        in_span = bool(tracer_provider() or meter_provider()) and propagation.in_a_request_span()
+        scope[_COUNTING] = counting = Counting(inside_fastapi, in_span)
+        if in_span:
+            receive, send = _in_this_context(receive, send)
 
         async def note_and_send(message: Message) -> None:
-            nonlocal status, seconds, framework_counts
+            nonlocal status, seconds
             if message["type"] == "http.response.start":
-                status, framework_counts = message["status"], bool(scope.get("fastapi.telemetry"))
+                status = message["status"]
+                counting.note_response(scope, message)
+                if not inside_fastapi:
+                    instrumentations.correct_fastapis_status(scope, status)
             elif not message.get("more_body"):  # A write or a background task may run on.
                 seconds = time.monotonic() - began
             await send(message)
 
-        detach = _join_the_callers_trace(scope) if tracer_provider() else None
+        joins = not in_span and tracer_provider()
         try:
-            await self._app(scope, receive, note_and_send)
+            with propagation.callers_trace(scope["headers"]) if joins else nullcontext():
+                await self._app(scope, receive, note_and_send)
         except Exception:
             status = 500 if status == 499 else status
             raise
         finally:
-            if detach is not None:
-                detach()
-            if visit.outer is None:
-                self._report(scope, status, seconds or time.monotonic() - began, framework_counts)
+            scope[_COUNTING] = outer
+            if outer is None:
+                seconds = seconds or time.monotonic() - began
+                self._report(scope, status, seconds, counting.by_the_app(scope))
+            else:
+                outer.inner_verdict = counting.by_the_app(scope)
 
-    def _report(self, scope: Scope, status: int, seconds: float, framework_counts: bool) -> None:
+    def _report(self, scope: Scope, status: int, seconds: float, app_counts: bool) -> None:
         visit: Visit = scope[VISIT]
         method = metrics.method_label(scope["method"])
         template = route_template(scope, visit.route.name)
@@ -81,8 +97,7 @@ class ObservationLayer:
             **route,
             **({"error.type": str(status)} if status >= 500 else {}),
         }
-        # FastAPI reports this one to OpenTelemetry itself, and a sum would count it twice.
-        metrics.record(metrics.SERVER_DURATION, seconds, labels, opentelemetry=not framework_counts)
+        metrics.record(metrics.SERVER_DURATION, seconds, labels, opentelemetry=not app_counts)
         if visit.refusal is not None:
             metrics.record(metrics.REFUSALS, 1, {"reason": visit.refusal, **route})
         if visit.budget is not None and visit.budget.left_at_answer < math.inf:
@@ -93,15 +108,23 @@ class ObservationLayer:
             access_log.info("%s", json.dumps(line | {"reason": visit.refusal}))
 
 
-def _join_the_callers_trace(scope: Scope) -> Callable[[], None] | None:
-    """Calls then belong to the caller's trace, even if nothing opens a span for the request."""
-    from opentelemetry import context, propagate, trace
+def _in_this_context(receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """We send a 504 and watch for a disconnect in tasks of our own. An instrumentation outside us
+    makes a span for each message, and there each would start a new trace."""
+    from opentelemetry import context
 
-    if trace.get_current_span().is_recording():
-        return None
-    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    token = context.attach(propagate.extract(headers))
-    return lambda: context.detach(token)
+    requests = context.get_current()
+
+    async def within(channel: Callable[..., Awaitable[Any]], *message: Message) -> Any:
+        if context.get_current():
+            return await channel(*message)
+        token = context.attach(requests)
+        try:
+            return await channel(*message)
+        finally:
+            context.detach(token)
+
+    return partial(within, receive), partial(within, send)
 
 
 def open_tally(scope: Scope, settings: RequestSettings) -> "Tally | OSError":

@@ -15,8 +15,9 @@ _METHODS = frozenset("GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY
 class Metric(NamedTuple):
     name: str
     kind: Literal["counter", "histogram", "min", "max"]
-    """A histogram is of seconds. The last two are gauges, named for how workers' values merge."""
+    """A histogram is of times. The last two are gauges, named for how workers' values merge."""
     description: str
+    unit: Literal["s", "ms"] = "s"
 
 
 SERVER_DURATION = Metric("http.server.request.duration", "histogram", "Requests served.")
@@ -24,6 +25,7 @@ REFUSALS = Metric("onbudget.server.refusals", "counter", "Problems that we answe
 BUDGET_LEFT = Metric("onbudget.server.budget_left", "histogram", "Budget left at the answer.")
 DRAINING = Metric("onbudget.server.draining", "max", "1 once the server has been told to stop.")
 ATTEMPT_DURATION = Metric("http.client.request.duration", "histogram", "Attempts sent.")
+OLD_ATTEMPT_DURATION = Metric("http.client.duration", "histogram", "Attempts sent.", "ms")
 CALL_DURATION = Metric("onbudget.client.call.duration", "histogram", "Calls, with their retries.")
 RETRIES = Metric("onbudget.client.retries", "counter", "Retries and hedges.")
 QUOTA = Metric("onbudget.client.quota", "min", "Retries left in the quota.")
@@ -40,7 +42,13 @@ def wanted() -> bool:
 def record(metric: Metric, value: float, labels: Labels, *, opentelemetry: bool = True) -> None:
     for sink in sinks:
         sink(metric, value, labels)
-    if opentelemetry and (provider := meter_provider()):
+    if opentelemetry:
+        export(metric, value, labels)
+
+
+def export(metric: Metric, value: float, labels: Labels) -> None:
+    """Record for OpenTelemetry alone."""
+    if provider := meter_provider():
         _instrument(provider, metric)(value, labels)
 
 
@@ -51,10 +59,11 @@ def method_label(method: str) -> str:
 
 @lru_cache(maxsize=32)
 def _instrument(provider: Any, metric: Metric) -> Any:
-    meter, (name, kind, description) = provider.get_meter("onbudget"), metric
+    meter, (name, kind, description, unit) = provider.get_meter("onbudget"), metric
     if kind == "histogram":
+        buckets = BUCKETS if unit == "s" else None  # The SDK's own suit milliseconds.
         return meter.create_histogram(
-            name, "s", description, explicit_bucket_boundaries_advisory=BUCKETS
+            name, unit, description, explicit_bucket_boundaries_advisory=buckets
         ).record
     if kind == "counter":
         return meter.create_counter(name, description=description).add

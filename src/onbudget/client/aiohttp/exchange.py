@@ -30,6 +30,7 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
         aiohttp.ConnectionTimeoutError,
         aiohttp.ClientConnectionError,
     )
+    instrumentation = ("opentelemetry.instrumentation.aiohttp_client",)
 
     def __init__(
         self,

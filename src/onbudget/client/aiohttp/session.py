@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -15,6 +16,7 @@ from onbudget.client.drivers import run_async
 from onbudget.client.exchange import Caller, Journey, LogPath, checked
 from onbudget.core.alarms import alarms, clock
 from onbudget.core.policy import Policy, Pool
+from onbudget.telemetry.instrumentations import is_replaced, not_suppressing, suppressing
 
 _UNWRITTEN = aiohttp.ClientTimeout()
 """The session's timeout if the user gives none. It sets no limit, and leaves that to the policy."""
@@ -67,8 +69,12 @@ with warnings.catch_warnings():
                 options["timeout"] = _a_moment_later(timeout)
             theirs = options.get("middlewares")
             theirs = self._middlewares if theirs is None else theirs
-            options["middlewares"] = (partial(_hop, journey, theirs or ()),)
-            return super()._request(*args, **options)
+            hop = partial(_hop, journey, theirs or ())
+            if not is_replaced(AiohttpExchange.instrumentation):
+                options["middlewares"] = (hop,)
+                return super()._request(*args, **options)
+            options["middlewares"] = (partial(_within, not_suppressing, hop),)
+            return _within(suppressing, partial(super()._request, *args, **options))
 
         async def close(self) -> None:
             await super().close()
@@ -91,6 +97,15 @@ def _a_moment_later(timeout: aiohttp.ClientTimeout) -> aiohttp.ClientTimeout:
         timeout.sock_connect,
         timeout.ceil_threshold,
     )
+
+
+async def _within(
+    block: Callable[[], AbstractContextManager[None]],
+    send: Callable[..., Awaitable[aiohttp.ClientResponse]],
+    *args: Any,
+) -> aiohttp.ClientResponse:
+    with block():
+        return await send(*args)
 
 
 def _hop(

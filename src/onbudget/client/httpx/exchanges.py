@@ -14,6 +14,7 @@ from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.errors import Error
 from onbudget.core.wire import KEY_NAME, Header
+from onbudget.telemetry.instrumentations import is_replaced, suppressing
 
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
@@ -32,6 +33,7 @@ class _Exchange(Exchange[httpx2.Response]):
     errors = OwnErrors.of(
         httpx2.ReadTimeout, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ConnectError
     )
+    instrumentation = ("opentelemetry.instrumentation.httpx",)
 
     def __init__(self, client: Any, journey: Journey, request: httpx2.Request) -> None:
         self._client, self._request = client, request
@@ -62,6 +64,12 @@ class _Exchange(Exchange[httpx2.Response]):
         if self._upload is not None:
             request.stream = self._upload.stream_for(attempt, blocking=blocking)
         return request
+
+    def _must_suppress(self, request: httpx2.Request) -> bool:
+        """An app that is called in this process would lose its server span to the suppression."""
+        return is_replaced(self.instrumentation) and not isinstance(
+            self._client._transport_for_url(request.url), httpx2.ASGITransport
+        )
 
     def needs_renewal(self) -> bool:
         return self.journey.auth is not None and self.journey.auth.signed(self._request)
@@ -112,7 +120,8 @@ class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
         request = self._prepare(attempt, blocking=False)
         token = flight.set((self.call, attempt))
         try:
-            response = await AsyncClient._send_single_request(self._client, request)
+            with suppressing(self._must_suppress(request)):
+                response = await AsyncClient._send_single_request(self._client, request)
         finally:
             flight.reset(token)
         if self.journey.reads_body(response.status_code):
@@ -146,7 +155,8 @@ class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
             if foreign:  # Its sockets are out of our reach, so it is told the time left.
                 for phase in ("connect", "read", "write", "pool"):
                     timeouts[phase] = _allowance(timeouts.get(phase))
-            response = Client._send_single_request(self._client, request)
+            with suppressing(self._must_suppress(request)):
+                response = Client._send_single_request(self._client, request)
             if not self.journey.reads_body(response.status_code):
                 self._hand_over(request)
                 return response

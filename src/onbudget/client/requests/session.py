@@ -35,6 +35,7 @@ from onbudget.core.dependency import Dependency
 from onbudget.core.errors import Error
 from onbudget.core.policy import Policy, Pool
 from onbudget.core.wire import KEY_HEADER, Header
+from onbudget.telemetry.instrumentations import is_replaced, suppressing
 
 _BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
@@ -99,7 +100,8 @@ class Session(requests.sessions.Session):
         journey.auth = journey.auth or Signer.of(request)
         token = _journey.set(journey)
         try:
-            return super().send(request, **options)
+            with suppressing(is_replaced(_Exchange.instrumentation)):
+                return super().send(request, **options)
         finally:
             _journey.reset(token)
 
@@ -170,6 +172,10 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
     __slots__ = ("_adapter", "_options", "_request", "_rooms", "_start")
     errors = OwnErrors.of(
         requests.ReadTimeout, requests.ConnectTimeout, requests.Timeout, requests.ConnectionError
+    )
+    instrumentation = (
+        "opentelemetry.instrumentation.requests",
+        "opentelemetry.instrumentation.urllib3",
     )
 
     def __init__(

@@ -12,14 +12,6 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from fastapi import FastAPI
-from opentelemetry import metrics, trace
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from opentelemetry.util._once import Once
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.responses import Response
@@ -32,29 +24,7 @@ from onbudget.telemetry import metrics as our_metrics
 from tests.conftest import eventually
 from tests.peer import reply
 from tests.server.asgi import Caller
-
-TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
-
-
-@pytest.fixture
-def sdk(monkeypatch):
-    """Set the providers as an app does. They can be set but once, so that is undone after."""
-    for api, name in ((trace, "_TRACER_PROVIDER"), (metrics._internal, "_METER_PROVIDER")):
-        monkeypatch.setattr(api, name, None)
-        monkeypatch.setattr(api, name + "_SET_ONCE", Once())
-    spans, reader, tracing = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
-    tracing.add_span_processor(SimpleSpanProcessor(spans))
-    trace.set_tracer_provider(tracing)
-    metrics.set_meter_provider(MeterProvider([reader]))
-
-    def points():
-        found = {}
-        for scope in reader.get_metrics_data().resource_metrics[0].scope_metrics:
-            for metric in scope.metrics:
-                found.setdefault(metric.name, []).extend(metric.data.data_points)
-        return found
-
-    return spans.get_finished_spans, points
+from tests.telemetry.sdk import TRACE_ID
 
 
 @pytest.mark.parametrize("blocking", [False, True])
@@ -75,7 +45,7 @@ async def test_a_request_its_call_and_each_attempt(sdk, peer, blocking):
     headers = {"traceparent": f"00-{TRACE_ID}-b7ad6b7169203331-01"}
     assert [(await Caller(app, "GET", "/orders/42", headers)).status for _ in "ab"] == [200, 429]
 
-    first, second, call = sdk[0]()
+    first, second, call = sdk.spans()
     assert first.parent.span_id == second.parent.span_id == call.context.span_id
     assert [seen.headers["traceparent"].split("-")[1:3] for seen in server.seen] == [
         [TRACE_ID, f"{span.context.span_id:016x}"] for span in (first, second)
@@ -84,7 +54,7 @@ async def test_a_request_its_call_and_each_attempt(sdk, peer, blocking):
     assert (second.attributes["http.request.resend_count"], second.kind.name) == (1, "CLIENT")
     assert first.end_time <= second.start_time
 
-    points = sdk[1]()
+    points = sdk.points()
     served = {
         p.attributes["http.response.status_code"]: p for p in points["http.server.request.duration"]
     }
@@ -97,7 +67,9 @@ async def test_a_request_its_call_and_each_attempt(sdk, peer, blocking):
     assert points["onbudget.server.refusals"][0].attributes == {"reason": "rate_limited"}
     assert 0 < points["onbudget.server.budget_left"][0].sum < 10
     everything = [p.attributes for found in points.values() for p in found]
-    assert not re.search("secret|/42|/7", str(everything) + "".join(s.to_json() for s in sdk[0]()))
+    assert not re.search(
+        "secret|/42|/7", str(everything) + "".join(s.to_json() for s in sdk.spans())
+    )
 
 
 @pytest.mark.looptime
@@ -108,19 +80,9 @@ async def test_hedges_and_timeouts_of_a_function(sdk):
 
     with pytest.raises(TimeoutError):
         await query()
-    *attempts, call = sdk[0]()
+    *attempts, call = sdk.spans()
     assert [span.attributes["error.type"] for span in attempts] == ["timeout"] * 2
     assert dict(call.attributes) == {"onbudget.attempts": 2, "onbudget.outcome": "ladder"}
-
-
-@pytest.mark.parametrize("inside", [True, False])
-async def test_a_fastapi_request_is_counted_once(sdk, inside):
-    app = FastAPI()
-    app.get("/")(lambda: None)
-    if inside:
-        app.add_middleware(Middleware)
-    await Caller(app if inside else Middleware(app))
-    assert sum(point.count for point in sdk[1]()["http.server.request.duration"]) == 1
 
 
 @pytest.mark.looptime
@@ -192,7 +154,7 @@ def test_a_scrape_adds_up_every_worker_living_or_dead(serve, peer):
     assert (line["path"], line["status"], "secret" in server.log) == ("/sleep", 200, False)
     # The queries in the manual use names that a scrape really has.
     httpx2.get(server.url + "/sleep", headers={"Request-Timeout-Ms": "0"}, timeout=30)
-    page = (Path(__file__).parent.parent / "docs" / "telemetry.md").read_text()
+    page = (Path(__file__).parent.parent.parent / "docs" / "telemetry.md").read_text()
     named = set(re.findall(r"\b(?:http_[sc]|onbudget_)\w+(?=[\[{) ])", page))
     eventually(lambda: len(named) > 5 and named <= {sample.name for sample in scrape(server)})
     assert all(

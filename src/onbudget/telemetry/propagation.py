@@ -1,0 +1,77 @@
+"""Carry the trace context from a request's headers to the headers of the calls that it makes."""
+
+import sys
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+_CALLERS_SPAN = "onbudget.callers_span"
+_LISTS = ("baggage", "tracestate")
+"""These may come in several header lines."""
+
+
+def in_a_request_span() -> bool:
+    """Whether something outside us has opened a span for this request, sampled or not.
+
+    A server can carry a context over from the last request on a connection. Its span has ended,
+    or is the one that `callers_trace` put there.
+    """
+    from opentelemetry import context, trace
+
+    values = context.get_current()
+    # Not `get_current_span`, which looks the same for no span and for the span of a no-op tracer.
+    if not any(isinstance(v, trace.Span) for key, v in values.items() if key != _CALLERS_SPAN):
+        return False
+    span = trace.get_current_span()
+    ids = span.get_span_context()
+    ended = ids.trace_flags.sampled and not ids.is_remote and not span.is_recording()
+    ours = _CALLERS_SPAN in values and (span is values[_CALLERS_SPAN] or not ids.is_valid)
+    return not (ended or ours)
+
+
+@contextmanager
+def callers_trace(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
+    """A block in the caller's trace, with its baggage."""
+    from opentelemetry import context, propagate, trace
+
+    carrier: dict[str, str] = {}
+    for raw_name, raw_value in headers:
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+        if name not in carrier:
+            carrier[name] = value
+        elif name in _LISTS:
+            carrier[name] += "," + value
+    callers = propagate.extract(carrier)
+    span = trace.get_current_span(callers)
+    if any(f"opentelemetry.instrumentation.{name}" in sys.modules for name in ("asgi", "wsgi")):
+        # The frameworks' instrumentations are built on these two. They open a SERVER span only if
+        # no span is current, so the caller's is kept where only `parent_of_a_call` looks.
+        callers = trace.set_span_in_context(trace.INVALID_SPAN, callers)
+    token = context.attach(context.set_value(_CALLERS_SPAN, span, callers))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+def parent_of_a_call() -> Any:
+    """The context in which a call's span starts."""
+    from opentelemetry import context, trace
+
+    span = context.get_value(_CALLERS_SPAN)
+    if isinstance(span, trace.Span) and not trace.get_current_span().get_span_context().is_valid:
+        return trace.set_span_in_context(span)
+    return context.get_current()
+
+
+def inject(headers: MutableMapping[str, str]) -> None:
+    """Put the current context on a request. Its own baggage, such as Sentry's, stays."""
+    from opentelemetry import propagate
+
+    theirs: str | bytes | None = headers.get("baggage")
+    propagate.inject(headers)
+    if theirs and theirs != (ours := headers["baggage"]):
+        theirs = theirs.decode("latin-1") if isinstance(theirs, bytes) else theirs
+        members = (member.strip() for member in f"{ours},{theirs}".split(","))
+        by_name = {member.partition("=")[0].strip(): member for member in members if member}
+        headers["baggage"] = ",".join(by_name.values())
