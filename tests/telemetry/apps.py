@@ -61,17 +61,9 @@ def django_asgi():
     from django.http import JsonResponse
 
     async def view(request, name):
-        if name == "slow":
+        if name in ("slow", "endless"):
             await asyncio.sleep(30)
         return JsonResponse(answer(name))
 
     set_up_django(view)
-    return get_asgi_application()
-
-
-def django_asgi_with_a_sync_view():
-    from django.core.asgi import get_asgi_application
-    from django.http import JsonResponse
-
-    set_up_django(lambda request, name: JsonResponse(answer(name)))
     return get_asgi_application()

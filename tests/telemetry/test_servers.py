@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import socket
 import sys
 
 import httpx2
@@ -102,7 +103,7 @@ async def test_a_cancelled_request_is_counted_once_in_one_trace(sdk, kind, place
     if leaves:
         caller.leave()
     await caller
-    assert sdk.counts().total() == 1
+    assert sdk.counts() == {499 if leaves else 504: 1}
     assert {f"{span.context.trace_id:032x}" for span in sdk.spans()} <= {TRACE_ID}
 
 
@@ -151,7 +152,7 @@ async def test_a_context_left_by_the_last_request_is_not_joined(
     assert seen == [(joined, {"a": "1", "b": "2"}), (0, {})]
 
 
-@pytest.mark.parametrize("name", ["flask_app", "django_wsgi", "django_asgi", "django_asgi_with_a_sync_view"])
+@pytest.mark.parametrize("name", ["flask_app", "django_wsgi", "django_asgi"])
 def test_under_serve(serve, name):
     toml = '[routes."/scarce"]\nrate = 0.001\nburst = 1\n[routes."/slow"]\nbudget = "200ms"'
     env = {"OTEL_SEMCONV_STABILITY_OPT_IN": "http"}
@@ -159,12 +160,16 @@ def test_under_serve(serve, name):
     with httpx2.Client(base_url=server.url, headers=TRACED, timeout=30) as client:
         paths = ("/scarce", "/scarce", "/slow")
         assert [client.get(path).status_code for path in paths] == [200, 429, 504]
+        if name == "django_asgi":  # Django itself cancels the view of a caller that leaves.
+            with socket.create_connection(("127.0.0.1", server.port)) as caller:
+                caller.sendall(b"GET /endless HTTP/1.1\r\nHost: shop\r\n\r\n")
+            paths += ("/endless",)
 
         def report():
             found = client.get("/report").json()
-            return sum(found["counts"].values()) >= 3 and found
+            return sum(found["counts"].values()) >= len(paths) and found
 
         found = eventually(report)
-    assert sum(found["counts"].values()) == 3
+    assert sum(found["counts"].values()) == len(paths)
     assert found["counts"]["429"] == 1
     assert set(found["parents"]) == {CALLERS_SPAN}

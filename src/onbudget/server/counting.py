@@ -34,7 +34,7 @@ class Counting:
         visit: Visit = scope[VISIT]
         if visit.budget is None or self._replayed or visit.refusal not in _AFTER_THE_APP_BEGAN:
             return False
-        if _DJANGO in meters and visit.budget.stopped and visit.budget.status is None:
+        if _DJANGO in meters and visit.budget.status is None:
             return False  # Django's counts only responses, and a cancelled view has none.
         # FastAPI may be only one of the apps that are mounted. It leaves this key on its requests.
         return by_others or (by_fastapi and "fastapi_middleware_astack" in scope)

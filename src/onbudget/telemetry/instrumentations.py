@@ -89,7 +89,7 @@ def server_meters() -> set[str]:
 
 def correct_fastapis_status(scope: Mapping[str, Any], status: int) -> None:
     """Have FastAPI report the `status` that the caller got, whatever the handler answers later."""
-    record = scope.get(FASTAPI_RECORD)
+    record: Any = scope.get(FASTAPI_RECORD)
     if getattr(record, "status_code", status) != status and hasattr(record, "__dict__"):
         record.__class__ = _with_fixed_status(record.__class__, status)
 
