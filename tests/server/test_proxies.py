@@ -78,6 +78,11 @@ async def test_the_rate_limit_believes_only_a_proxy_that_was_listed(by_server, b
     assert Callers(RequestSettings(trusted_proxies=by_limit), None).name_or_address(scope) == caller
 
 
+async def test_a_scheme_that_the_caller_sent_is_hidden_behind_the_proxys_own():
+    scope = await seen(None, "127.0.0.1", protos=["https", "http"])
+    assert scope["headers"] == [(b"x-forwarded-proto", b"http")]
+
+
 def test_a_host_name_is_refused_as_a_proxy():
     with pytest.raises(ConfigError, match=r"lb\.internal"):
         ProxyHeaders(None, ["lb.internal"])

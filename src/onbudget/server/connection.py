@@ -3,18 +3,18 @@
 import asyncio
 import contextvars
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onbudget.core.settings import ServerSettings
-from onbudget.server.asgi import Message, Send, problem_body
+from onbudget.server.asgi import Message, Send
+from onbudget.server.framing import Framing
+from onbudget.server.lingering import MAX_LINGER
 
 MIN_BODY_RATE = 1024
 """Bytes a second that a body must average, once it has had `read_timeout`."""
 SLICE = 64 * 1024
-
-_TIMED_OUT = problem_body(408, "read_timeout", "The request arrived too slowly.")
 
 
 async def send_in_slices(send: Send, message: Message) -> None:
@@ -26,7 +26,7 @@ async def send_in_slices(send: Send, message: Message) -> None:
     await send({**message, "body": body[last:]} if last else message)
 
 
-class Connection(HttpToolsProtocol):
+class Connection(Framing):
     """One timer serves all four limits. Events only note the time; when the timer fires it
     works out what is due, and either acts or sleeps on. So a request sets no timer."""
 
@@ -42,7 +42,6 @@ class Connection(HttpToolsProtocol):
         now = self.loop.time()
         self._headers_since: float | None = now
         self._body_since: float | None = None
-        self._body_bytes = 0
         self._heard = self._idle_since = self._looked = self._drained = now
         self._unsent = 0
         self._timer = self._sleep(self._tick)
@@ -63,25 +62,19 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._headers_since = None
         self._body_since = self._heard = self.loop.time()
-        self._body_bytes = 0
-        HttpToolsProtocol.on_headers_complete(self)
+        Framing.on_headers_complete(self)
 
     def on_body(self, body: bytes) -> None:
         self._heard = self.loop.time()
-        self._body_bytes += len(body)
-        super().on_body(body)
+        Framing.on_body(self, body)
 
     def on_message_complete(self) -> None:
         self._body_since = None
-        HttpToolsProtocol.on_message_complete(self)
+        Framing.on_message_complete(self)
 
     def on_response_complete(self) -> None:
         self._idle_since = self.loop.time()
-        if self.pipeline or self.transport.is_closing():
-            super().on_response_complete()
-        else:  # uvicorn's own steps, less its timer for each response.
-            self.server_state.total_requests += 1
-            self.flow.resume_reading()
+        Framing.on_response_complete(self)
 
     def resume_writing(self) -> None:
         self._drained = self.loop.time()
@@ -109,10 +102,12 @@ class Connection(HttpToolsProtocol):
         return self._drained + self.settings.write_timeout if unsent else math.inf
 
     def _read_due(self, now: float) -> float:
-        limits, cycle = self.settings, self.cycle
-        if self.transport.is_closing():
+        limits, cycle, transport = self.settings, self.cycle, self.transport
+        if transport.inner.is_closing():
             return math.inf
-        if self.flow.read_paused or (cycle and cycle.waiting_for_100_continue):
+        if transport.lingering:
+            return min(transport.heard + limits.read_timeout, transport.since + MAX_LINGER)
+        if self.flow.read_paused or self.pipeline or (cycle and cycle.waiting_for_100_continue):
             # The client is waiting for us, so this stretch is not held against it.
             self._heard = now
             if self._body_since is not None:
@@ -120,9 +115,10 @@ class Connection(HttpToolsProtocol):
             if self._headers_since is not None:
                 self._headers_since = now
             return math.inf
-        if self._body_since is not None:
+        if self._in_body and self._body_since is not None:
             earned = self._body_since + self._body_bytes / MIN_BODY_RATE
-            return min(self._heard, earned) + limits.read_timeout
+            due = min(self._heard, earned) + limits.read_timeout
+            return min(due, self._idle_since + MAX_LINGER) if cycle.response_complete else due
         if cycle and not cycle.response_complete:
             return math.inf
         if self._headers_since is not None:
@@ -130,15 +126,13 @@ class Connection(HttpToolsProtocol):
         return self._idle_since + limits.idle_timeout
 
     def _hang_up(self) -> None:
-        cycle: Any = self.cycle
-        if self._body_since is not None:
-            owed_an_answer = not cycle.response_started
-            cycle.disconnected = not cycle.response_complete
+        if self.transport.lingering:
+            owed_an_answer = False
+        elif self._in_body:
+            owed_an_answer = not self.cycle.response_started
+            self._disconnect(self.cycle)
         else:  # A connection on which nothing was said is closed in silence.
             owed_an_answer = self._headers_since is not None and self.scope is not None
         if owed_an_answer:
-            self.transport.write(
-                b"HTTP/1.1 408 Request Timeout\r\ncontent-type: application/problem+json\r\n"
-                b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_TIMED_OUT), _TIMED_OUT)
-            )
-        self.transport.close()
+            self._write_refusal("read_timeout")
+        self.transport.inner.close()  # A slow client has had its time, so we do not linger.

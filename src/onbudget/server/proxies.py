@@ -95,13 +95,15 @@ class ProxyHeaders:
         return on_unix_socket and self._proxies.trusts_this_machine
 
     def _apply(self, scope: Scope) -> None:
-        proto, addresses = b"", []
-        for name, value in scope["headers"]:
-            if name == b"x-forwarded-for":
-                addresses.append(value)
-            elif name == b"x-forwarded-proto":
-                proto = value  # The last one is the proxy's.
-        if (secure := _SECURE.get(proto.strip().lower())) is not None:
+        protos, addresses = [], []
+        for field in scope["headers"]:
+            if field[0] == b"x-forwarded-for":
+                addresses.append(field[1])
+            elif field[0] == b"x-forwarded-proto":
+                protos.append(field)
+        for forged in protos[:-1]:  # The proxy's own is the last, but frameworks read the first.
+            scope["headers"].remove(forged)
+        if protos and (secure := _SECURE.get(protos[-1][1].strip().lower())) is not None:
             scope["scheme"] = _SCHEMES[scope["type"]][secure]
         peer = scope.get("client")
         caller = self._proxies.caller(b",".join(addresses).decode("latin-1"))
