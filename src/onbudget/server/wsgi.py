@@ -1,18 +1,25 @@
-"""Make a WSGI app speak ASGI. a2wsgi does the work, and copies the deadline into its threads."""
+"""Run a WSGI app in a pool of threads, as an ASGI app. The waits for callers stay on the loop."""
 
 import asyncio
+import contextvars
+import io
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
-
-from a2wsgi import WSGIMiddleware
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
 from onbudget.core.deadline import remaining
-from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, header
+from onbudget.server.asgi import VISIT, Receive, Scope, Send
+from onbudget.server.refusals import Refusal
 from onbudget.server.threads import stuck
+from onbudget.server.wsgi_buffers import MAX_BODY, Buffers
+from onbudget.server.wsgi_input import CallerGone, Input
+from onbudget.server.wsgi_output import Output
 
 THREADS = 40
-_CALLER = "onbudget.wsgi"
+_UNPREFIXED = {b"content-length": "CONTENT_LENGTH", b"content-type": "CONTENT_TYPE"}
 
 
 def bridge(wsgi_app: Any, size: int = THREADS) -> "Bridge":
@@ -24,7 +31,10 @@ class Bridge:
 
     def __init__(self, wsgi_app: Any, size: int) -> None:
         self._app = wsgi_app
-        self._threads = cast(App, WSGIMiddleware(self._in_thread, workers=size))
+        self._threads = ThreadPoolExecutor(size, "WSGI")
+        self._buffers = Buffers()
+        self._large_uploads = asyncio.Semaphore(max(size // 4, 1))
+        """For requests that start before their body has arrived, and so may wait in a thread."""
         self._running: set[object] = set()
         self.script_name = os.environ.get("SCRIPT_NAME", "").rstrip("/")
         """A prefix that requests arrive with, as under gunicorn. Where a scope has no `root_path`,
@@ -35,77 +45,115 @@ class Bridge:
         return len(self._running & stuck)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._threads(scope, receive, send)
-            return
-        scope[_CALLER] = caller = _Caller(scope, receive, send)
-        try:
-            await self._threads(scope, caller.receive, caller.send)
-        except _Gone:
-            pass
-        finally:
-            caller.stop_watching()
+        if scope["type"] == "http":
+            environ = _environ(scope, scope.get("root_path") or self.script_name)
+            if environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ:
+                await self._run_with_body(environ, receive, send)
+            else:
+                await self._run(environ, None, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
 
-    def _in_thread(self, environ: Any, start_response: Any) -> Iterator[bytes]:
-        # A request cannot be taken out of the queue for a thread, but it need not run. Its caller
-        # has had a 504. This 503 tells the idempotency layer that nothing was done.
-        if remaining() == 0:
-            start_response("503 Service Unavailable", [("Content-Length", "0")])
-            return
-        if "CONTENT_LENGTH" not in environ:
-            environ["wsgi.input_terminated"] = True  # Or a chunked body would read as empty.
-        scope = environ["asgi.scope"]
-        budget = visit.budget if (visit := scope.get(VISIT)) else None
+    async def _run_with_body(self, environ: dict[str, Any], receive: Receive, send: Send) -> None:
+        body = Input(receive, self._buffers)
+        environ["wsgi.input"] = io.BufferedReader(body)
+        try:
+            try:
+                if int(environ.get("CONTENT_LENGTH", "").lstrip("0") or 0) <= self._largest_body():
+                    await body.read_ahead()
+            except CallerGone:
+                return
+            except OSError:
+                await Refusal("no_room_for_body").send(environ["asgi.scope"], send)
+                return
+            if body.arrived:  # Without a length, Django reads nothing and Flask checks no limit.
+                environ["CONTENT_LENGTH"] = str(body.size)
+                environ.pop("HTTP_TRANSFER_ENCODING", None)
+                await self._run(environ, body, receive, send)
+            else:
+                async with self._large_uploads:
+                    await self._run(environ, body, receive, send)
+        finally:
+            body.abandon()
+
+    def _largest_body(self) -> int:
+        """Flask will most likely refuse a body over its own limit, so we do not wait for that."""
+        config = getattr(self._app, "config", None)
+        own = config.get("MAX_CONTENT_LENGTH") if isinstance(config, Mapping) else None
+        return min(own, MAX_BODY) if isinstance(own, int) else MAX_BODY
+
+    async def _run(
+        self, environ: dict[str, Any], body: Input | None, receive: Receive, send: Send
+    ) -> None:
+        output = Output(receive, send, body, self._buffers)
+        budget = visit.budget if (visit := environ["asgi.scope"].get(VISIT)) else None
+        run = contextvars.copy_context().run
+        try:
+            try:
+                await asyncio.get_running_loop().run_in_executor(
+                    self._threads, run, self._in_thread, environ, output, budget
+                )
+            except Exception:
+                await output.flush()
+                raise
+            await output.flush()
+        finally:
+            output.close()
+
+    def _in_thread(self, environ: dict[str, Any], output: Output, budget: object) -> None:
         self._running.add(budget)
         try:
-            yield from scope[_CALLER].while_there(self._app(environ, start_response))
+            with suppress(CallerGone):
+                output.run(_too_late if remaining() == 0 else self._app, environ)
         finally:
             self._running.discard(budget)
 
 
-class _Gone(ConnectionAbortedError):
-    """The caller has left."""
+def _too_late(environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
+    """A request cannot be taken out of the queue for a thread, but it need not run. Its caller
+    has had a 504. This 503 tells the idempotency layer that nothing was done."""
+    start_response("503 Service Unavailable", [("Content-Length", "0")])
+    return []
 
 
-class _Caller:
-    """a2wsgi never notices a disconnect. It would take one for the end of a request's body, and
-    would go on for ever with an endless response, holding a thread."""
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
-        sized = header(scope, b"content-length") not in (None, b"0")
-        self._body_read = not (sized or header(scope, b"transfer-encoding"))
-        self._chunks = 0
-        self._watch: asyncio.Task[None] | None = None
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        if message["type"] == "http.disconnect":
-            raise _Gone
-        self._body_read = not message.get("more_body")
-        return message
-
-    async def send(self, message: Message) -> None:
-        await self._send(message)
-        self._chunks += bool(message.get("more_body"))
-        # The watch would eat an unread body, so it waits until the app surely does not want it.
-        if self._watch is None and self._chunks >= (2 if self._body_read else 100):
-            self._watch = asyncio.create_task(self._until_gone())
-
-    async def _until_gone(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-
-    def stop_watching(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
-
-    def while_there(self, response: Iterable[bytes]) -> Iterator[bytes]:
-        try:
-            for chunk in response:
-                if self._watch is not None and self._watch.done():
-                    raise _Gone
-                yield chunk
-        finally:
-            if hasattr(response, "close"):
-                response.close()
+def _environ(scope: Scope, script_name: str) -> dict[str, Any]:
+    path, script_name = scope["path"], script_name.rstrip("/")
+    if (path + "/").startswith(script_name + "/"):
+        path = path[len(script_name) :]
+    host, port = scope.get("server") or ("localhost", 80)
+    environ: dict[str, Any] = {
+        "asgi.scope": scope,
+        "REQUEST_METHOD": scope["method"],
+        "SCRIPT_NAME": script_name.encode(errors="surrogateescape").decode("latin-1"),
+        "PATH_INFO": path.encode().decode("latin-1"),
+        "QUERY_STRING": scope["query_string"].decode("latin-1"),
+        "SERVER_NAME": host,
+        "SERVER_PORT": str(port or 0),
+        "SERVER_PROTOCOL": "HTTP/" + scope["http_version"],
+        "REMOTE_ADDR": "",
+        "wsgi.version": (1, 0),
+        "wsgi.url_scheme": scope["scheme"],
+        "wsgi.input": io.BytesIO(),
+        "wsgi.errors": sys.stderr,
+        "wsgi.multithread": True,
+        "wsgi.multiprocess": True,
+        "wsgi.run_once": False,
+    }
+    if client := scope.get("client"):
+        environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = client[0], str(client[1])
+    for name, value in scope["headers"]:
+        # `X_User` would pass for the `X-User` that a gateway sets, and `Proxy` for the
+        # HTTP_PROXY variable.
+        if b"_" in name or name == b"proxy":
+            continue
+        key = _UNPREFIXED.get(name) or "HTTP_" + name.decode("latin-1").upper().replace("-", "_")
+        text = value.decode("latin-1")
+        if key in environ:
+            text = environ[key] + ("; " if name == b"cookie" else ",") + text
+        environ[key] = text
+    if "CONTENT_LENGTH" not in environ:
+        environ["wsgi.input_terminated"] = True  # Or Flask would read a chunked body as empty.
+    return environ
