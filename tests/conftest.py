@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from onbudget.lab.processes import FOREIGN
 from onbudget.stores.platforms import CI_JOBS, PLATFORMS
 from tests.peer import Peer
 
@@ -32,7 +33,7 @@ def pytest_runtest_makereport():
 def plain_environment(monkeypatch, tmp_path):
     """No test sees the machine's proxies or settings, or leaves state in the user's home."""
     for name in list(os.environ):
-        if re.fullmatch(r"ONBUDGET_.*|.*_PROXY", name.upper()):
+        if FOREIGN.fullmatch(name):
             monkeypatch.delenv(name)
     for variable in (*CI_JOBS, *(variable for _, variable, _ in PLATFORMS)):
         monkeypatch.delenv(variable, raising=False)
@@ -51,7 +52,7 @@ def eventually(condition, seconds=20):
 class Served:
     """A real server process, in a process group of its own."""
 
-    def __init__(self, command, folder, env):
+    def __init__(self, command, folder, env, **options):
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -61,6 +62,7 @@ class Served:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                **options,
             )
 
     @property
@@ -73,8 +75,17 @@ class Served:
             return len(found := re.findall(r"Serving .* on (\S+)", self.log)) >= workers and found
 
         self.url = eventually(serving, 60)[0]
-        self.port = int(self.url.rpartition(":")[2])
+        self.port = None if self.url.startswith("unix:") else int(self.url.rpartition(":")[2])
         return self
+
+    @property
+    def workers(self):
+        """The ids of all workers that have served, the oldest first."""
+        return [int(pid) for pid in re.findall(r"\[(\d+)\] Serving ", self.log)]
+
+    def says(self, text, times=1):
+        eventually(lambda: self.log.count(text) >= times or self.process.poll() is not None, 60)
+        assert self.log.count(text) >= times, self.log
 
     def signal(self, number=signal.SIGTERM):
         self.process.send_signal(number)
@@ -93,8 +104,8 @@ def spawn(tmp_path):
     """`spawn(command)` starts a process in `tmp_path` or `folder`, and ends it after the test."""
     started = []
 
-    def start(command, env=None, folder=tmp_path):
-        started.append(Served(command, folder, env or {}))
+    def start(command, env=None, folder=tmp_path, **options):
+        started.append(Served(command, folder, env or {}, **options))
         return started[-1]
 
     yield start
@@ -106,11 +117,11 @@ def spawn(tmp_path):
 def serve(spawn, tmp_path):
     """`serve("module:app", toml=...)` runs `onbudget serve` on a free port, and waits for it."""
 
-    def start(app, *arguments, toml=None, workers=1, port=0, env=None, wait=True):
+    def start(app, *arguments, toml=None, workers=1, port=0, env=None, wait=True, **more):
         if toml is not None:
             (tmp_path / "onbudget.toml").write_text(toml)
         command = [sys.executable, "-m", "onbudget", "serve", app, *arguments]
-        server = spawn([*command, "--port", str(port), "--workers", str(workers)], env)
+        server = spawn([*command, "--port", str(port), "--workers", str(workers)], env, **more)
         return server.ready(workers) if wait else server
 
     return start

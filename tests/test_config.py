@@ -54,7 +54,7 @@ def test_the_defaults(load, monkeypatch):
     server = load("").server
     assert (server.budget, server.overrun, server.shutdown_grace) == (10, 10, 10)
     assert (server.read_header_timeout, server.read_timeout) == (3, 5)
-    assert (server.write_timeout, server.idle_timeout) == (10, 60)
+    assert (server.write_timeout, server.idle_timeout) == (10, 75)
     assert (server.rate, server.drain_delay, server.idempotency) == (None, 0, True)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "here")
     assert load("").server.drain_delay == 5
@@ -93,12 +93,25 @@ def test_the_environment_overrides_the_file(load, monkeypatch):
     [
         ("ONBUDGET_BUDGET", "800", "ONBUDGET_BUDGET = 800 has no unit"),
         ("ONBUDGET_BUGDET", "1s", "Did you mean ONBUDGET_BUDGET"),
+        ("ONBUDGET_PORT", "8000", "ONBUDGET_PORT is not a setting"),
+        ("ONBUDGET_STORE_URL", "tcp://192.0.2.1:6379", "ONBUDGET_STORE_URL is not a setting"),
     ],
 )
 def test_a_bad_variable_is_named(load, monkeypatch, name, value, cause):
     monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match=cause):
         load("")
+
+
+@pytest.mark.parametrize("service", ["ONBUDGET", "ONBUDGET_STORE", "ONBUDGET_SERVER_2"])
+def test_the_variables_for_a_kubernetes_service_are_not_settings(load, monkeypatch, service):
+    without = load("")
+    links = {"SERVICE_HOST": "2001:db8::1", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP_ALT": "80"}
+    links |= {"PORT": "tcp://192.0.2.1:80", "PORT_53_UDP": "udp://192.0.2.1:53"}
+    links |= {"PORT_80_TCP_PROTO": "tcp", "PORT_80_TCP_PORT": "80", "PORT_80_TCP_ADDR": "192.0.2.1"}
+    for name, value in links.items():
+        monkeypatch.setenv(f"{service}_{name}", value)
+    assert load("") == without
 
 
 DEPENDENCY = '[dependencies.stock]\nurl = "http://stock"\n'

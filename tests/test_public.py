@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from typer.testing import CliRunner
@@ -9,6 +10,7 @@ from onbudget.cli.main import app
 from onbudget.core.schema import keys_of
 from onbudget.core.settings import RequestSettings
 from onbudget.server.middleware import Options
+from tests.conftest import ROOT
 
 
 def test_the_public_names():
@@ -29,6 +31,11 @@ def test_import_loads_no_numpy_cli_or_server_package():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "httpx2" in loaded
     assert not loaded & {"numpy", "typer", "rich", "uvicorn", "starlette", "sqlite3", "redis"}
+
+
+def test_the_version_is_the_projects():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert CliRunner().invoke(app, ["--version"]).output == f"onbudget {version}\n"
 
 
 @pytest.mark.parametrize("command", ["demo", "serve", "check", "plan", "drill", "keys"])

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 DEFAULT_FILE = "onbudget.toml"
 _PREFIX = "ONBUDGET_"
+_SERVICE_LINK = re.compile(
+    r"(.*_)?(SERVICE_HOST=.*|SERVICE_PORT(_\w+)?=\d+|PORT=(tcp|udp|sctp)://.*"
+    r"|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=.*)"
+)
+"""What Kubernetes gives every pod for a Service with a name such as onbudget or onbudget-redis."""
 _DEPENDENCY_KEYS = {"url": str, "attempt_log": str, **keys_of(Policy), **keys_of(Pool)}
 
 
@@ -147,6 +152,8 @@ def _override(server: dict[str, Any], dependencies: Mapping[str, dict[str, Any]]
             continue
         name = _variable(variable.removeprefix(_PREFIX))
         if name not in targets:
+            if _SERVICE_LINK.fullmatch(f"{variable}={text}"):
+                continue
             near = difflib.get_close_matches(name, targets, n=1, cutoff=0)[0]
             raise ConfigError(f"{variable} is not a setting. Did you mean {near}?")
         table, key, hint = targets[name]

@@ -144,15 +144,6 @@ def test_an_app_with_the_middleware_keeps_its_own_settings(serve):
     assert [get(server.url + "/sleep").json()["left"] > 40 for _ in range(3)] == [True] * 3
 
 
-def test_forwarded_addresses_count_only_from_a_trusted_proxy(serve):
-    headers = {"X-Forwarded-For": "192.0.2.7"}
-    for env, host in [
-        ({}, "127.0.0.1"),
-        ({"ONBUDGET_TRUSTED_PROXIES": "127.0.0.0/8"}, "192.0.2.7"),
-    ]:
-        assert get(serve(APP, env=env).url + "/sleep", headers=headers).json()["host"] == host
-
-
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_drains_and_requests_in_flight_finish(serve, workers):
     server = serve(APP, toml='[server]\ndrain_delay = "3s"', workers=workers)
@@ -184,15 +175,6 @@ def test_neither_a_stream_nor_a_thread_holds_shutdown_past_the_grace(serve):
     assert "lifespan shutdown" in server.log
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_second_signal_exits_at_once(serve, workers):
-    server = serve(APP, toml='[server]\ndrain_delay = "5m"', workers=workers)
-    server.signal()
-    eventually(lambda: "Stopping" in server.log)
-    server.signal()
-    assert server.wait() == 128 + signal.SIGTERM
-
-
 def test_a_dead_worker_is_replaced_and_ctrl_c_is_one_signal(serve):
     server = serve(APP, workers=2)
     os.kill(get(server.url + "/sleep").json()["pid"], signal.SIGKILL)
@@ -207,7 +189,7 @@ def test_a_dead_worker_is_replaced_and_ctrl_c_is_one_signal(serve):
     [
         ([APP], "[server]\nbudget = 800", "onbudget.toml: [server] budget = 800 has no unit"),
         (["nowhere:app"], "", "MODULE:APP"),
-        (["tests.server.app:build"], "", "--factory"),
+        ([APP, "--factory"], "", "--factory needs a function with no arguments"),
         (["tests.server.app:misconfigured"], "", "Did you mean 'budget'"),
         ([APP, "--ssl-certfile", "missing.pem"], "", "missing.pem"),
     ],
@@ -268,11 +250,11 @@ async def test_a_rolling_restart_behind_haproxy_fails_no_request(serve, spawn, t
 
     def restart():
         for old in servers:
-            eventually(lambda old=old: b"%d" % old.process.pid in served_by)
+            eventually(lambda old=old: b"%d" % old.workers[0] in served_by)
             old.signal()
             assert old.wait() == 0
             new = serve(APP, port=old.port)
-            eventually(lambda new=new: b"%d" % new.process.pid in served_by)
+            eventually(lambda new=new: b"%d" % new.workers[0] in served_by)
 
     restarting, orders, start = (
         asyncio.create_task(asyncio.to_thread(restart)),

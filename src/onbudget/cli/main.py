@@ -1,6 +1,7 @@
 """The `onbudget` command. Each command imports what it needs when it runs, to start quickly."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -15,8 +16,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("onbudget", version("onbudget"))
+        raise typer.Exit
+
+
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     """Exit status: 0 it holds, 1 it does not, 2 bad input."""
 
 

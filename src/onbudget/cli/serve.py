@@ -1,37 +1,186 @@
 """`onbudget serve`"""
 
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from onbudget.core.errors import ConfigError
 
+if TYPE_CHECKING:
+    from onbudget.server.service import Options, Service
+
 EXAMPLE = "Example: onbudget serve orders:app --port 8080 --workers 4"
+
+Level = Literal["critical", "error", "warning", "info", "debug", "trace"]
+
+
+def _panel(title: str) -> Any:
+    return partial(typer.Option, rich_help_panel=title)
+
+
+_app, _address, _workers, _reload = map(_panel, ("App", "Address", "Workers", "Development"))
 
 
 def serve(
     app: Annotated[str, typer.Argument(metavar="MODULE:APP", help="An ASGI or WSGI app.")],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes to run.")] = 1,
+    factory: Annotated[bool, _app("--factory", help="APP returns the app.")] = False,
+    app_dir: Annotated[str, _app(help="The folder to import MODULE from.")] = ".",
     config: Annotated[
-        Path | None, typer.Option(help="The settings.", show_default="onbudget.toml, if present")
+        Path | None, _app(help="The settings.", show_default="onbudget.toml, if present")
     ] = None,
-    factory: Annotated[bool, typer.Option("--factory", help="APP returns the app.")] = False,
-    ssl_certfile: Annotated[str | None, typer.Option(help="Serve TLS with this PEM file.")] = None,
-    ssl_keyfile: Annotated[str | None, typer.Option(help="Its key, if kept apart.")] = None,
-    log_level: Literal["debug", "info", "warning", "error"] = "info",
+    env_file: Annotated[Path | None, _app(help="A file of environment variables.")] = None,
+    log_level: Annotated[Level | None, _app(case_sensitive=False, show_default="info")] = None,
+    log_config: Annotated[str | None, _app(help="Logging set-up, in JSON, YAML or INI.")] = None,
+    host: Annotated[str, _address(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _address(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    uds: Annotated[str | None, _address(help="Listen on this Unix socket instead.")] = None,
+    fd: Annotated[
+        int | None, _address(min=0, max=2**31 - 1, help="Listen on this inherited socket instead.")
+    ] = None,
+    backlog: Annotated[
+        int, _address(min=1, max=2**31 - 1, help="Connections that may wait to be accepted.")
+    ] = 4096,
+    root_path: Annotated[str, _address(help="The prefix that a proxy removes from paths.")] = "",
+    forwarded_allow_ips: Annotated[
+        str | None,
+        _address(
+            help="The proxies whose X-Forwarded headers count, with commas between them.",
+            show_default="$FORWARDED_ALLOW_IPS, or trusted_proxies, or this machine",
+        ),
+    ] = None,
+    ssl_certfile: Annotated[str | None, _address(help="Serve TLS with this PEM file.")] = None,
+    ssl_keyfile: Annotated[str | None, _address(help="Its key, if kept apart.")] = None,
+    workers: Annotated[
+        int | None,
+        _workers(min=1, max=256, help="Processes to run.", show_default="$WEB_CONCURRENCY, or 1"),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        _workers(min=1, max=10_000, help="Threads in each for sync handlers.", show_default="40"),
+    ] = None,
+    limit_max_requests: Annotated[
+        int | None, _workers(min=0, help="Replace a worker after this many requests.")
+    ] = None,
+    limit_max_requests_jitter: Annotated[
+        int, _workers(min=0, help="Add up to this many, at random for each worker.")
+    ] = 0,
+    reload: Annotated[
+        bool, _reload("--reload", help="Restart when the code or the settings change.")
+    ] = False,
+    reload_dir: Annotated[
+        list[str] | None, _reload(help="Watch this folder.", show_default="this one, and --app-dir")
+    ] = None,
+    reload_include: Annotated[list[str] | None, _reload(help="Also watch these files.")] = None,
+    reload_exclude: Annotated[list[str] | None, _reload(help="Do not watch these files.")] = None,
 ) -> None:
     """Run an app under onbudget.toml, with no change to its code."""
-    from onbudget.config import load_if_present
-    from onbudget.server import supervisor
-    from onbudget.server.worker import Service
+    from onbudget.config import DEFAULT_FILE
+    from onbudget.server.address import claim
+    from onbudget.server.log_setup import set_up_logging
+    from onbudget.server.service import Options
+    from onbudget.server.supervisor import Supervisor
 
     if ssl_keyfile and not ssl_certfile:
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
-    settings = load_if_present(config)
-    service = Service(
-        app, settings.server, settings.routes, factory, ssl_certfile, ssl_keyfile, log_level
+    if uds is not None and fd is not None:
+        raise ConfigError("--uds and --fd each name the socket to listen on. Give only one.")
+    if (reload_dir or reload_include or reload_exclude) and not reload:
+        raise ConfigError("--reload-dir, --reload-include and --reload-exclude need --reload.")
+    if not os.path.isdir(app_dir or "."):
+        raise ConfigError(f"--app-dir {app_dir} is not a folder.")
+    if not root_path.isascii():
+        raise ConfigError(f"--root-path {root_path} must be in ASCII.")
+    options = Options(
+        target=app,
+        factory=factory,
+        app_dir=app_dir,
+        root_path=root_path,
+        certfile=ssl_certfile,
+        keyfile=ssl_keyfile,
+        log_level=log_level,
+        log_config=log_config,
+        threads=threads,
+        backlog=backlog,
+        max_requests=limit_max_requests or None,  # For gunicorn, 0 is no limit.
+        max_requests_jitter=limit_max_requests_jitter,
     )
-    raise typer.Exit(supervisor.serve(service, host, port, workers))
+    read = partial(_read, options, config, env_file, 1 if reload else workers, forwarded_allow_ips)
+    service, changed = read(), None
+    with ExitStack() as stack:
+        sock = stack.enter_context(claim(host, port, uds, fd))
+        set_up_logging(options)
+        if reload:
+            from onbudget.server.file_watch import watch
+
+            settings = [Path(file).name for file in (config or DEFAULT_FILE, env_file) if file]
+            folders, include = reload_dir or [".", app_dir], [*settings, *(reload_include or ())]
+            changed = stack.enter_context(watch(folders, include, reload_exclude or ()))
+        raise typer.Exit(Supervisor(service, read, sock, changed).run())
+
+
+def _read(
+    options: "Options",
+    config: Path | None,
+    env_file: Path | None,
+    workers: int | None,
+    forwarded_allow_ips: str | None,
+) -> "Service":
+    """Read the files, at the start and again for each reload. A flag wins over a variable."""
+    from onbudget.config import load_if_present
+    from onbudget.server.service import Service
+
+    options.tls()  # A bad certificate is reported once, and before the app starts.
+    with _variables_from(env_file) as added:
+        settings = load_if_present(config)
+        workers = workers or _web_concurrency()
+        source = "--forwarded-allow-ips"
+        if forwarded_allow_ips is None:
+            forwarded_allow_ips = os.environ.get(source := "FORWARDED_ALLOW_IPS")
+    server, proxies = settings.server, None
+    if forwarded_allow_ips is not None:
+        proxies = tuple(forwarded_allow_ips.replace(",", " ").split())
+        try:
+            server = replace(server, trusted_proxies=proxies)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("trusted_proxies", source)) from None
+    return Service(
+        options=options,
+        server=server,
+        routes=settings.routes,
+        workers=workers,
+        forwarded_allow_ips=proxies,
+        environment=added,
+    )
+
+
+def _web_concurrency() -> int:
+    text = os.environ.get("WEB_CONCURRENCY", "").strip() or "1"
+    if not (text.isdecimal() and 1 <= int(text) <= 256):
+        raise ConfigError(f"WEB_CONCURRENCY = {text!r:.60} must be a number from 1 to 256.")
+    return int(text)
+
+
+@contextmanager
+def _variables_from(file: Path | None) -> Iterator[dict[str, str]]:
+    """Set the file's variables for a moment only, so that the next reading can change them."""
+    before = set(os.environ)
+    try:
+        if file is not None:
+            from dotenv import load_dotenv
+
+            try:
+                with file.open(encoding="utf-8-sig") as stream:
+                    load_dotenv(stream=stream)
+            except (OSError, ValueError) as error:
+                cause = getattr(error, "strerror", error)
+                raise ConfigError(f"Cannot read --env-file {file}: {cause}.") from None
+        yield {name: os.environ[name] for name in os.environ.keys() - before}
+    finally:
+        for name in os.environ.keys() - before:
+            del os.environ[name]

@@ -86,7 +86,8 @@ class ServerSettings(RequestSettings):
     read_header_timeout: Seconds = 3.0
     read_timeout: Seconds = 5.0
     write_timeout: Seconds = 10.0
-    idle_timeout: Seconds = 60.0
+    # Above the 60 s of AWS's load balancer and of nginx: the proxy must be the one that closes.
+    idle_timeout: Seconds = 75.0
     shutdown_grace: Seconds = 10.0
     drain_delay: Seconds = field(default_factory=lambda: 5.0 if under_kubernetes() else 0.0)
 

@@ -18,6 +18,10 @@ from onbudget.lab.raw import LOOPBACK
 T = TypeVar("T")
 
 START_LIMIT = 60.0
+FOREIGN = re.compile(
+    r"(ONBUDGET|KUBERNETES|UVICORN)_.*|.*_PROXY|WEB_CONCURRENCY|FORWARDED_ALLOW_IPS", re.I
+)
+"""Variables with the user's own settings and proxies, which must not reach the lab."""
 
 
 class Server:
@@ -28,9 +32,7 @@ class Server:
     def __init__(
         self, *command: str, env: Mapping[str, str] | None = None, cwd: str | None = None
     ) -> None:
-        # The user's own settings and proxies have no business in the lab.
-        foreign = re.compile(r"(ONBUDGET|KUBERNETES|UVICORN)_.*|.*_PROXY|WEB_CONCURRENCY", re.I)
-        inherited = {name: text for name, text in os.environ.items() if not foreign.fullmatch(name)}
+        inherited = {key: text for key, text in os.environ.items() if not FOREIGN.fullmatch(key)}
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *command],
@@ -70,7 +72,8 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         with self._log, self._process:
-            self._process.kill()
+            if self._process.poll() is None:
+                _kill_with_workers(self._process.pid)
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
@@ -100,7 +103,14 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
 
 def _follow_parent() -> None:
     os.read(0, 1)  # The pipe closes when the parent ends, even by kill -9.
-    os._exit(1)
+    _kill_with_workers(os.getpid())
+
+
+def _kill_with_workers(pid: int) -> None:
+    if sys.platform == "win32":
+        os.kill(pid, signal.SIGTERM)
+    else:
+        os.killpg(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

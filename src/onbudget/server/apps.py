@@ -1,41 +1,45 @@
-"""Import the app that `onbudget serve` was given."""
+"""Import the app that `onbudget serve` was given, and make it an ASGI 3 app."""
 
-import inspect
 import os
 import sys
 from typing import Any, cast
 
 from uvicorn.importer import ImportFromStringError, import_from_string
+from uvicorn.middleware.asgi2 import ASGI2Middleware
 
 from onbudget.core.errors import ConfigError
 from onbudget.server.asgi import App
-from onbudget.server.wsgi import bridge
+from onbudget.server.interfaces import interface_of, is_factory, takes, takes_anything
+from onbudget.server.service import Options
+from onbudget.server.wsgi import THREADS, bridge
 
 
-def load_app(target: str, *, factory: bool = False) -> App:
-    sys.path.insert(0, os.getcwd())
+def import_app(options: Options) -> Any:
+    sys.path.insert(0, os.path.abspath(options.app_dir))
     try:
-        app = import_from_string(target)
+        return import_from_string(options.target)
     except ImportFromStringError as error:
         raise ConfigError(f"{error} Name the app as MODULE:APP, such as orders:app.") from None
-    if factory:
-        app = app()
-    if not callable(app):
-        raise ConfigError(f"{target} is a {type(app).__name__}, not an ASGI or WSGI app.")
-    if _takes(app, 3) and not (_takes(app, 2) and not _is_async(app)):
-        return cast(App, app)
-    if _takes(app, 2):
-        return bridge(app)
-    raise ConfigError(f"{target} is not an ASGI or WSGI app. If it returns one, add --factory.")
 
 
-def _is_async(app: Any) -> bool:
-    return inspect.iscoroutinefunction(app) or inspect.iscoroutinefunction(type(app).__call__)
-
-
-def _takes(app: Any, arguments: int) -> bool:
-    try:
-        inspect.signature(app).bind(*range(arguments))
-    except TypeError:
-        return False
-    return True
+def adapt(app: Any, options: Options) -> App:
+    """Call it on the event loop, where uvicorn calls a factory."""
+    name = options.target
+    if options.factory and not takes(app, 0):
+        raise ConfigError(f"--factory needs a function with no arguments, and {name} is not one.")
+    if options.factory or is_factory(app):
+        try:
+            app, name = app(), f"What {name} returns"
+        except TypeError:
+            if options.factory or not takes_anything(app):
+                raise
+    # uvicorn runs no ASGI 3 app behind a plain function that takes anything, but gunicorn does run
+    # WSGI apps behind one.
+    match "wsgi" if takes_anything(app) else interface_of(app):
+        case "asgi3":
+            return cast(App, app)
+        case "asgi2":
+            return cast(App, ASGI2Middleware(app))
+        case "wsgi":
+            return bridge(app, options.threads or THREADS)
+    raise ConfigError(f"{name} is a {type(app).__name__}, and not an ASGI or WSGI app.")

@@ -10,59 +10,66 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from onbudget.core.errors import ConfigError
+from onbudget.server.handover import Handover, MovableConnection
 from onbudget.telemetry.logs import logger
 
-BACKLOG = 4096
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Claim the port. It is not listened on until the app is ready."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    sock = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-        # Otherwise the kernel holds megabytes, and a slow reader looks like one that has stopped.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 * 1024)
-    try:
-        sock.bind((host, port))
-    except OSError as error:
-        sock.close()
-        raise ConfigError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Change --host or --port."
-        ) from None
-    return sock
+_MOST_IN_A_TURN = 4096
 
 
 class Listener:
+    """Takes new connections from `sock`, and from `handover` those that another worker has left."""
+
     def __init__(
         self,
         sock: socket.socket,
-        protocol: Callable[[], asyncio.Protocol],
+        handover: Handover | None,
+        protocol: Callable[[], MovableConnection],
+        *,
         tls: ssl.SSLContext | None,
         handshake_timeout: float,
+        backlog: int,
     ) -> None:
-        self._sock, self._protocol, self._tls = sock, protocol, tls
+        self._sock, self._handover, self._protocol, self._tls = sock, handover, protocol, tls
         self._handshake_timeout = min(handshake_timeout, 86400) if tls else None
         self._loop = asyncio.get_running_loop()
         self._complained = -math.inf
         self.opening: set[asyncio.Task[None]] = set()
+        self.closed = False
         sock.setblocking(False)
-        sock.listen(BACKLOG)
+        try:
+            sock.listen(backlog)
+        except OSError as error:
+            raise ConfigError(f"Cannot listen on {sock.getsockname()}: {error.strerror}.") from None
+        self._sources = [(sock, self._accept)]
+        if handover is not None:
+            self._sources.append((handover.inbox, self._adopt))
         self._resume()
 
     def close(self) -> None:
-        self._accept()
-        self._loop.remove_reader(self._sock.fileno())
-        self._sock.close()
+        if not self.closed:
+            self.closed = True
+            for source, take in self._sources:
+                take()
+                self._loop.remove_reader(source.fileno())
+            self._sock.close()
 
     def _resume(self) -> None:
-        if self._sock.fileno() >= 0:
-            self._loop.add_reader(self._sock.fileno(), self._accept)
+        for source, take in () if self.closed else self._sources:
+            self._loop.add_reader(source.fileno(), take)
 
     def _accept(self) -> None:
-        for _ in range(BACKLOG):
+        self._take(lambda: self._sock.accept()[0], self._protocol)
+
+    def _adopt(self) -> None:
+        assert self._handover is not None
+        self._take(self._handover.receive, lambda: self._protocol().adopted())
+
+    def _take(
+        self, source: Callable[[], socket.socket], protocol: Callable[[], MovableConnection]
+    ) -> None:
+        for _ in range(_MOST_IN_A_TURN):
             try:
-                connection, _address = self._sock.accept()
+                connection = source()
             except BlockingIOError:
                 return
             except ConnectionAbortedError:
@@ -70,23 +77,24 @@ class Listener:
             except OSError as error:  # Out of file descriptors, most likely.
                 self._pause(error)
                 return
-            task = self._loop.create_task(self._open(connection))
+            task = self._loop.create_task(self._open(connection, protocol))
             self.opening.add(task)
             task.add_done_callback(self.opening.discard)
 
     def _pause(self, error: OSError) -> None:
-        self._loop.remove_reader(self._sock.fileno())
+        for source, _ in self._sources:
+            self._loop.remove_reader(source.fileno())
         self._loop.call_later(0.1, self._resume)
         if self._loop.time() - self._complained > 10:
             self._complained = self._loop.time()
             logger.error("Cannot accept connections: %s.", error.strerror)
 
-    async def _open(self, connection: socket.socket) -> None:
+    async def _open(
+        self, connection: socket.socket, protocol: Callable[[], MovableConnection]
+    ) -> None:
         with suppress(OSError):  # The client left, or failed its handshake.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if connection.family in (socket.AF_INET, socket.AF_INET6):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(
-                self._protocol,
-                connection,
-                ssl=self._tls,
-                ssl_handshake_timeout=self._handshake_timeout,
+                protocol, connection, ssl=self._tls, ssl_handshake_timeout=self._handshake_timeout
             )

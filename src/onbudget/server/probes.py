@@ -8,7 +8,7 @@ PROBES = (LIVENESS, READINESS)
 
 
 async def answer_probe(scope: Scope, send: Send, *, draining: bool = False) -> None:
-    if draining and scope["path"] == READINESS:
+    if draining:
         await send_problem(scope, send, 503, "draining", "The server is shutting down.")
         return
     headers = [(b"content-type", b"text/plain"), (b"content-length", b"3")]

@@ -1,0 +1,66 @@
+"""The signals that the server handles, and how to keep them from other processes."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+def _named(*names: str) -> tuple[signal.Signals, ...]:
+    """Windows has only a few of them."""
+    return tuple(signal.Signals[name] for name in names if hasattr(signal, name))
+
+
+STOPS = _named("SIGTERM", "SIGINT", "SIGQUIT", "SIGBREAK")
+RELOADS = _named("SIGHUP")
+FOR_THE_APP = _named("SIGUSR1", "SIGUSR2")
+SCALING = _named("SIGTTIN", "SIGTTOU")
+FATAL = STOPS + RELOADS + FOR_THE_APP
+"""Those that would end a process that has no handler."""
+
+
+def _set_blocked(signals: Iterable[int], blocked: bool) -> set[int]:
+    """Returns those that this changed."""
+    if sys.platform == "win32":
+        return set()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, signals)
+    return {number for number in signals if (number in before) != blocked}
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """A process that starts in here gets no fatal signal until it calls `unblock`."""
+    changed = _set_blocked(FATAL, True)
+    try:
+        yield
+    finally:
+        _set_blocked(changed, False)
+
+
+def unblock() -> None:
+    _set_blocked(FATAL, False)
+
+
+def reset_in_forks(owner: object) -> None:
+    """A child that the app forks loses the handlers that are methods of `owner`."""
+    if sys.platform == "win32":
+        return
+    forking = threading.local()
+
+    def before() -> None:  # Python would drop a signal that reaches the child before `in_child`.
+        forking.changed = _set_blocked(FATAL, True)
+
+    def after() -> None:
+        _set_blocked(forking.changed, False)
+
+    def in_child() -> None:
+        signal.set_wakeup_fd(-1)  # It leads to the parent's event loop.
+        for number in FATAL:
+            if getattr(signal.getsignal(number), "__self__", None) is owner:
+                interrupt = number == signal.SIGINT
+                signal.signal(number, signal.default_int_handler if interrupt else signal.SIG_DFL)
+        after()
+
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=in_child)
