@@ -38,6 +38,8 @@ async def until(name):
 
 if told("fail-import"):
     raise RuntimeError("this release is broken")
+if told("freeze-import"):
+    os.kill(os.getpid(), signal.SIGSTOP)
 if told("block-import"):
     threading.Event().wait()
 
@@ -101,7 +103,6 @@ def fork(request):
 
 def read_stdin(request):
     return JSONResponse(sys.stdin.readline())
-
 
 
 @asynccontextmanager

@@ -48,7 +48,8 @@ def test_sighup_changes_a_limit_and_no_request_fails(serve, tmp_path, workers):
     toml = '[server]\nshedding = false\nbudget = "1m"\nshutdown_grace = "0s"\n'
     server = serve(APP, toml=toml, workers=workers)
     idle = begin(server, "/about")
-    assert answer(idle)[1]["pid"] in (old := server.workers)
+    old = server.workers
+    assert answer(idle)[1]["pid"] in old
     write = begin(server, "/about?until=go", "POST", **{"Idempotency-Key": "slow"})
     server.says("app: waiting")
     limit = '[routes."GET /limited"]\nrate = 0.001\nburst = 1'

@@ -51,21 +51,19 @@ def test_a_second_sigint_exits_at_once(serve):
 def test_a_stop_ends_whatever_hangs(spawn, tmp_path):
     """They run side by side, since each has a limit to wait for."""
     servers = {}
-    for stage in ("block-import", "block-start", "hang-start", "hang-end", "frozen"):
+    for stage in ("hang-end", "freeze-import", "block-import", "block-start", "hang-start"):
         (folder := tmp_path / stage).mkdir()
         (folder / stage).touch()
-        grace = {"ONBUDGET_SHUTDOWN_GRACE": "5m" if stage.endswith(("import", "start")) else "0s"}
+        grace = {"ONBUDGET_SHUTDOWN_GRACE": "0s" if stage == "hang-end" else "5m"}
         command = [sys.executable, "-m", "onbudget", "serve", APP, "--port=0"]
         servers[stage] = spawn(command, grace, folder)
-    for stage, server in reversed(servers.items()):
-        server.says("Serving" if stage in ("hang-end", "frozen") else f"app: {stage}")
-        if stage == "frozen":
-            os.kill(server.workers[0], signal.SIGSTOP)
+    for stage, server in servers.items():
+        server.says("Serving" if stage == "hang-end" else f"app: {stage}")
         server.signal()
     assert [server.wait() for server in servers.values()] == [0] * 5
     assert "app: start cancelled" in servers["hang-start"].log
     assert "lifespan has not ended" in servers["hang-end"].log
-    assert "did not stop in time" in servers["frozen"].log
+    assert "did not stop in time" in servers["freeze-import"].log
 
 
 def test_a_killed_supervisor_leaves_no_worker(serve, tmp_path):
@@ -100,14 +98,13 @@ def test_the_app_has_a_process_like_its_own(serve, tmp_path):
     server.process.stdin.close()
     assert ask(server, "/read_stdin") == (200, "continue\n")
 
-    ended_by = [-signal.SIGTERM, -signal.SIGHUP]
     (tmp_path / "handle-signals").unlink()
     server.signal(signal.SIGUSR1)
     server.says("app: got SIGUSR1")
     server.signal(signal.SIGHUP)
     server.says("app: got SIGTERM")
     server.says("app: ended")
-    assert ask(server, "/fork") == (200, [None, [*ended_by, -signal.SIGUSR1]])
+    assert ask(server, "/fork") == (200, [None, [-signal.SIGTERM, -signal.SIGHUP, -signal.SIGUSR1]])
     assert ask(server)[1]["pid"] == server.workers[1]
     assert "Replacing" not in server.log
 

@@ -26,7 +26,9 @@ def url_of(sock: socket.socket, scheme: str) -> str:
     name = sock.getsockname()
     if not isinstance(name, tuple):
         return f"unix:{os.fsdecode(name)}"
-    return f"{scheme}://[{name[0]}]:{name[1]}" if ":" in name[0] else f"{scheme}://{name[0]}:{name[1]}"
+    return (
+        f"{scheme}://[{name[0]}]:{name[1]}" if ":" in name[0] else f"{scheme}://{name[0]}:{name[1]}"
+    )
 
 
 def _tcp(host: str, port: int) -> socket.socket:

@@ -113,6 +113,6 @@ def _undo_multiprocessing(sockets: Sockets, pipe: Pipe) -> None:
     with suppress(OSError):
         sys.stdin = open(0, closefd=False)  # noqa: SIM115 - for debuggers
     if sys.platform != "win32":
-        for handle in (sockets.listening, *sockets.handover, pipe):
-            os.set_inheritable(handle.fileno(), False)
+        for fd in (pipe.fileno(), *(s.fileno() for s in (sockets.listening, *sockets.handover))):
+            os.set_inheritable(fd, False)
         os.register_at_fork(after_in_child=sockets.close)  # A fork must not keep the port.
