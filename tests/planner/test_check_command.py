@@ -59,7 +59,7 @@ def test_what_falls_after_the_budget_is_marked(check):
         ("attempts = 1000000000000", "", ["warning budget", "fail rung"]),
         (LADDER, 'budget = "11s"', ["fail grace"]),
         (LADDER, f'shutdown_grace = "5s"\nbudget = "1s"\n{REPORTS}', ["fail grace"]),
-        (LADDER + '\nidle_timeout = "60s"', "", ["fail idle"]),
+        (LADDER + '\nidle_timeout = "75s"', "", ["fail idle"]),
         (LADDER, 'idle_timeout = "5s"', ["fail idle"]),
         (LADDER + "\nretry_quota = inf", "", ["warning load"]),
     ],
