@@ -209,9 +209,9 @@ class Budget(Handler):
         scope, inbox = self._scope, self._open_inbox()
         if header(scope, b"expect") or body_limit.may_refuse(scope):
             return
-        # Most bodies are in the first message, which spares a task. But the sender of a chunked
-        # one may be waiting for the response.
-        if header(scope, b"content-length"):
+        # A small body is nearly always in the first message, which spares a task. The sender of
+        # any other may be waiting for an early response.
+        if 0 < len(header(scope, b"content-length") or b"") <= 4:
             inbox.put_back(await self.receive())
         if not inbox.body_read and self._watching is None:
             self._watching = self._spawn(self._watch())
