@@ -283,3 +283,30 @@ def test_a_full_store_drops_large_errors_then_the_oldest_responses_and_no_key(ke
     assert 35 <= len(kept) <= 2**20 / 20_000
     assert kept == [*range(100 - len(kept), 100)]
     assert has_body(store, "tiny")
+
+
+def test_a_transaction_does_not_take_over_from_a_holder_that_had_answered(keys):
+    doomed, claim = keys(lease=0.05), bid()
+    doomed.claim(claim)
+    doomed.mark_answered(claim)
+    doomed.renew(claim)
+    doomed.close()
+    assert eventually(keys().unknown) == [claim]
+    assert keys().claim(bid(rerun=True)) == Record("unknown", b"f", answered=True)
+
+
+def test_a_claim_that_has_answered_is_still_running(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.mark_answered(claim)
+    assert store.claim(bid(rerun=True)) == Record("running", b"f", answered=True)
+    store.finish(claim, CREATED)
+    assert store.claim(bid()).response == CREATED
+
+
+def test_a_renewal_that_comes_after_the_release_takes_nothing(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.release(claim)
+    store.renew(claim)
+    assert store.claim(bid()) is None

@@ -156,6 +156,21 @@ async def test_a_transaction_that_gives_up_waiting_for_its_commit_is_unknown(gua
 
 
 @virtual
+@any_route
+@pytest.mark.parametrize("status", [401, 429, 503])
+async def test_a_wait_that_we_cut_counts_for_more_than_a_503_or_429(guard, shop, routes, status):
+    async def handler():
+        with suppress(TimeoutError):
+            await under_our_deadline()
+        return Response(status_code=status)
+
+    app = guard(shop(handler), routes=routes)
+    assert (await call(app, key="k")).status == status
+    repeat = await call(app, key="k")
+    assert (repeat.status, repeat.replayed) == (401 if status == 401 else 500, False)
+
+
+@virtual
 async def test_a_transaction_whose_call_timed_out_has_rolled_back(guard, shop):
     transport = httpx2.MockTransport(lambda request: hang())
     stock, runs = onbudget.AsyncClient(transport=transport, policy=Policy(timeouts=[1])), []
@@ -196,6 +211,20 @@ async def test_a_repeat_waits_for_a_commit_after_the_response(guard, shop, route
     await asyncio.gather(first.task, return_exceptions=True)
 
 
+@virtual
+@pytest.mark.parametrize("fails", [False, True])
+async def test_so_do_the_repeat_and_the_next_hop_of_a_redirect(guard, shop, fails):
+    async def moved():
+        return Response(status_code=307, headers={"location": "/next"})
+
+    app = guard(shop(moved, **committing(1, fails)))
+    first = Caller(app, "POST", "/orders", KEY)
+    await asyncio.sleep(0.5)
+    answers = await asyncio.gather(call(app, key="k"), call(app, "POST /next", key="k"))
+    assert [answer.status for answer in answers] == ([500, 422] if fails else [307, 404])
+    await asyncio.gather(first.task, return_exceptions=True)
+
+
 @any_route
 async def test_a_failed_commit_is_unknown_on_each_store(on_each_store, routes):
     app = FastAPI()
@@ -229,22 +258,23 @@ async def test_long_work_after_the_response_holds_no_repeat_back(guard, shop, ro
     assert repeat.replayed if ending == "returns" else repeat.problem == UNKNOWN
 
 
-@virtual
 @pytest.mark.parametrize("answered", [False, True])
 async def test_a_transaction_that_dies_runs_again_unless_it_had_answered(guard, tmp_path, answered):
+    def crash():  # A copy of the store has no living holder.
+        shutil.copytree(tmp_path / "before", tmp_path / "after")
+
     async def app(scope, receive, send):
-        if answered:
-            await Response()(scope, receive, send)
-        await hang()
+        if not answered:
+            crash()
+        await Response()(scope, receive, send)
+
+    async def crash_at_the_first_byte(message):
+        if answered and message["type"] == "http.response.start":
+            crash()
 
     options = {"routes": TRANSACTION, "name": "shop"}
     dying = guard(app, store_dir=str(tmp_path / "before"), **options)
-    first = asyncio.create_task(call(dying, key="k"))
-    await asyncio.sleep(1)
-    # A copy of the store has no living holder, as after a crash.
-    shutil.copytree(tmp_path / "before", tmp_path / "after")
-    first.cancel()
-    await asyncio.wait([first])
+    await call(lambda scope, receive, _: dying(scope, receive, crash_at_the_first_byte), key="k")
     repeat = await call(guard(Handler(), store_dir=str(tmp_path / "after"), **options), key="k")
     assert repeat.problem == UNKNOWN if answered else repeat.body == b"run 1"
 

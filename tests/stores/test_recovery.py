@@ -154,6 +154,27 @@ def test_redis_that_lost_its_keys_logs_an_error(plain_redis, caplog, monkeypatch
     assert "has lost idempotency keys" in record.getMessage()
 
 
+@pytest.mark.parametrize("on_redis", [False, True])
+def test_a_renewal_puts_back_lost_claims_with_their_marks(request, folder, caplog, on_redis):
+    server = request.getfixturevalue("plain_redis") if on_redis else None
+
+    def open_keys():
+        return closing(RedisKeys(server.url, "a", lease=0.05) if server else SqliteKeys(folder))
+
+    with open_keys() as holder:
+        holder.claim(running := bid("running"))
+        holder.claim(answered := bid("answered"))
+        holder.mark_answered(answered)
+        server.client.flushall() if server else shutil.rmtree(folder)
+        holder.renew(running)
+        holder.renew(answered)
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+    with open_keys() as heir:
+        eventually(lambda: len(heir.unknown()) == 2)
+        assert heir.claim(bid("answered", rerun=True)) == Record("unknown", b"f", None, True)
+        eventually(lambda: heir.claim(bid("running", rerun=True)) is None)
+
+
 async def test_keys_and_limits_follow_a_switch_over(plain_redis, tmp_path):
     bucket = Bucket.of("all", 0.001, 10**6)
     with (

@@ -28,7 +28,6 @@ from onbudget.server.fingerprint import (
 from onbudget.server.recording import FAILED, RECORDING, Recording
 from onbudget.server.refusals import Refusal
 from onbudget.server.spool import Spool, Spools
-from onbudget.server.takeover import take_over
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Claim, Record, Response, StoreError
 from onbudget.stores.store import Store
@@ -178,13 +177,17 @@ class _Bid:
                 # Each hop is a request of its own.
                 self.claim = replace(self.claim, id=">" + self.claim.id)
                 record = await self._keeper.claim(self.claim, patience)
+            elif record.state == "running" and record.answered and changed <= redirects.MAY_CHANGE:
+                break  # Its answer may be a redirect to here, which is not stored yet.
             elif changed & {Part.CONTENT, Part.URL}:
                 raise Refusal("key_reused", "another method, path, query or body")
             elif changed:
                 raise Refusal("key_reused", "other credentials or headers")
             elif record.state == "unknown" and may_take_over:
                 may_take_over = False
-                record = await take_over(self._keeper, self.claim, record, patience)
+                # The stores compare fingerprints, and the stored one may be of an older version.
+                rerun = replace(self.claim, rerun=True, fingerprint=record.fingerprint)
+                record = await self._keeper.claim(rerun, patience)
             else:
                 break
         return record

@@ -4,10 +4,8 @@ import asyncio
 import contextvars
 import math
 import sys
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,7 +16,6 @@ from onbudget.server import redirects
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit, forbid_retry
 from onbudget.server.budget import Budget
 from onbudget.server.spool import Spool
-from onbudget.server.takeover import leave_receipt
 from onbudget.server.timeouts import stopped_waiting
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Claim, Response
@@ -28,11 +25,12 @@ FAILED = Response(500, [], None)
 """The handler raised. Whatever answer that led to was made outside this layer."""
 HOLD = 2.0
 """An app may commit after its response, so that is stored when the app returns, or this late."""
-_RECEIPT_AFTER = 0.01
-"""Most apps return sooner than this after their response, and are spared the receipt's write."""
 _STORE_WAIT = 0.25
 """The longest wait for the store to take an outcome. After that the storing goes on behind."""
-_NOTHING_DONE = frozenset({401, 403, 405, 407, 429, 503})
+_MARK_WAIT = 2.0
+"""As long as a claim waits. A store that takes longer is away, and the mark follows later."""
+_NOT_ALLOWED = frozenset({401, 403, 405, 407})
+_NOTHING_DONE = _NOT_ALLOWED | {429, 503}
 _UNRECORDABLE = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
 
 
@@ -43,6 +41,16 @@ class _Body(Enum):
     """Too large to keep, or shorter than its Content-Length."""
     CUT = auto()
     """The app was told that its caller has gone. Any end that it sends now may be a false one."""
+
+
+class _Key(Enum):
+    """What the store has been told. It only moves down this list."""
+
+    HELD = auto()
+    STORED = auto()
+    """The response. It is withdrawn if the app then fails."""
+    SETTLED = auto()
+    """That the key is free, or its outcome unknown, whatever the app does from here on."""
 
 
 class Recording:
@@ -60,11 +68,9 @@ class Recording:
         self._size = 0
         self._streamed = self._ended = False
         self._gone_since = math.inf
-        self._decided = False
-        """The key is free or its outcome is unknown, whatever the app does from here on."""
-        self._alarms: list[Alarm] = []
-        self._tasks: list[asyncio.Task[None]] = []
-        self._stored = False
+        self._key = _Key.HELD
+        self._hold: Alarm | None = None
+        self._storing_late: asyncio.Task[None] | None = None
 
     async def run(self, app: App, receive: Receive, send: Send, derived: DerivedKeys) -> None:
         self._receive, self._send, self._derived = receive, send, derived
@@ -83,7 +89,7 @@ class Recording:
 
     async def hand_over(self) -> None:
         """A middleware further in has its own store and its own idea of callers. It decides."""
-        self._decided = True
+        self._key = _Key.SETTLED
         await self._keeper.release(self._claim)
 
     async def receive(self) -> Message:
@@ -94,9 +100,9 @@ class Recording:
 
     async def send(self, message: Message) -> None:
         last = message["type"] == "http.response.body" and not message.get("more_body")
-        if message["type"] == "http.response.start" and not self._decided:
+        if message["type"] == "http.response.start" and self._key is _Key.HELD:
             message = await self._start(message)
-        elif message["type"] == "http.response.body" and not self._decided:
+        elif message["type"] == "http.response.body":
             await self._add(message.get("body", b""), last)
         if last:  # From here on, a server may carry this context over to another request.
             self._derived.open = False
@@ -106,7 +112,7 @@ class Recording:
             now = self._visit.alarms.clock()
             self._gone_since = min(self._gone_since, now)
             late = now - self._gone_since > self._settings.overrun
-            if self._decided or (late and not last):
+            if self._key is _Key.SETTLED or (late and not last):
                 self._cut()
                 raise
         except Exception:
@@ -119,12 +125,14 @@ class Recording:
         head = Response(message["status"], headers, None)
         # A framework makes its error response while it handles the error.
         in_doubt = self._budget.stopped or self._may_still_commit(head.status, sys.exception())
-        frees = not in_doubt and self._frees(head)
+        frees = not in_doubt and (
+            self._says_undone(head.status) or redirects.is_to_itself(head, self._scope)
+        )
         if head.status >= 400 and not frees:
             head = replace(head, headers=forbid_retry(headers))
         if in_doubt or frees:
             # Before the caller hears of it, since its next try may have new credentials.
-            await self._decide(frees=frees)
+            await self._settle(frees=frees)
         else:
             self._head = head
             length = dict(headers).get(b"content-length", b"")
@@ -132,11 +140,14 @@ class Recording:
                 self._length = 0
             elif length.isdigit():
                 self._length = int(length)
+            # A rerun must not follow this answer, and the next hop must wait until it is stored.
+            if self._transaction or head.status in redirects.STATUSES:
+                await asyncio.wait([self._keeper.mark_answered(self._claim)], timeout=_MARK_WAIT)
             await self._add(b"", last=False)
         return {**message, "headers": list(head.headers)}
 
     async def _add(self, chunk: bytes, last: bool) -> None:
-        if self._head is None:
+        if self._head is None or self._key is _Key.SETTLED:
             return
         self._size += len(chunk)
         self._streamed |= bool(chunk) and not last
@@ -147,8 +158,9 @@ class Recording:
             self._body = _Body.WHOLE if whole else _Body.LOST
         if self._body in (_Body.LOST, _Body.CUT):
             self._spool.close()
-        if self._body is not _Body.OPEN and not (self._alarms or self._stored):
-            await self._hold()
+        if self._body is not _Body.OPEN and self._hold is None:
+            timers = self._visit.alarms
+            self._hold = timers.set(timers.clock() + HOLD, self._store_late)
 
     async def _keep(self, chunk: bytes) -> bool:
         if self._size <= self._settings.max_keyed_response:
@@ -161,34 +173,23 @@ class Recording:
         if self._body is not _Body.WHOLE:
             self._body = _Body.CUT
 
-    async def _hold(self) -> None:
-        """No more of the response will be kept. Give the app some time to return."""
-        if self._head is not None and self._head.status in redirects.STATUSES:
-            await self._store()  # The next hop comes at once, and must find this one's answer.
-            return
-        self._later(HOLD, self._store)
-        if self._transaction:
-            self._later(_RECEIPT_AFTER, lambda: leave_receipt(self._keeper, self._claim))
-
-    def _later(self, seconds: float, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        timers = self._visit.alarms
-
-        def start() -> None:
-            self._tasks.append(timers.loop.create_task(work(), context=contextvars.Context()))
-
-        self._alarms.append(timers.set(timers.clock() + seconds, start))
+    def _store_late(self) -> None:
+        loop = self._visit.alarms.loop
+        self._storing_late = loop.create_task(self._store(), context=contextvars.Context())
 
     async def _end(self, error: BaseException | None) -> None:
         """The app has returned, or raised `error`."""
         self._scope.pop(RECORDING, None)
-        for alarm in self._alarms:
-            self._visit.alarms.cancel(alarm)
+        if self._hold is not None:
+            self._visit.alarms.cancel(self._hold)
+        if self._storing_late is not None:
+            self._storing_late.cancel()
         try:
-            if not self._decided:
+            if self._key is not _Key.SETTLED:
                 await self._conclude(error)
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_STORE_WAIT)
         finally:
+            if self._key is _Key.HELD:  # Cancelled while the body was read from its file.
+                self._finish(self._head)
             self._spool.close()
 
     async def _conclude(self, error: BaseException | None) -> None:
@@ -196,11 +197,11 @@ class Recording:
         if self._head is None:
             # An app that returns without an answer has swallowed a cancellation.
             if not failed or self._may_still_commit(500, error):
-                await self._decide(frees=False)
+                await self._settle(frees=False)
             elif self._transaction:
-                await self._decide(frees=True)
+                await self._settle(frees=True)
             else:
-                await self._wait(self._keeper.finish(self._claim, FAILED))
+                await self._wait(self._finish(FAILED))
         elif error is None or self._body is _Body.CUT:
             await self._store()
         elif failed and self._head.status >= 400:
@@ -209,11 +210,17 @@ class Recording:
                 self._body = _Body.LOST
             await self._store()
         else:  # The commit may have been what failed.
-            await self._decide(frees=False)
+            await self._settle(frees=False)
+
+    def _says_undone(self, status: int) -> bool:
+        """Whether the status means that the write was rolled back, or never begun."""
+        return (self._transaction and status >= 400) or (
+            status in _NOTHING_DONE and self._visit.failed_with is None
+        )
 
     def _may_still_commit(self, status: int, error: BaseException | None) -> bool:
-        """Whether a transaction's failure is a wait that was given up, and so no rollback."""
-        if not self._transaction or status < 400 or self._says_nothing_done(status):
+        """Whether such a status follows a wait that was given up. Then the app cannot know."""
+        if status in _NOT_ALLOWED or not self._says_undone(status):
             return False
         return (
             (status == 504 and self._visit.failed_with is None)
@@ -221,37 +228,26 @@ class Recording:
             or stopped_waiting(error, *self._budget.deadline.errors)
         )
 
-    def _says_nothing_done(self, status: int) -> bool:
-        return status in _NOTHING_DONE and self._visit.failed_with is None
-
-    def _frees(self, head: Response) -> bool:
-        """Whether the write is known not to have happened."""
-        return (
-            (self._transaction and head.status >= 400)
-            or self._says_nothing_done(head.status)
-            or redirects.is_to_itself(head, self._scope)
-        )
-
-    async def _decide(self, *, frees: bool) -> None:
+    async def _settle(self, *, frees: bool) -> None:
         """Free the key, or else record that the outcome is unknown, in place of any response."""
-        self._decided = True
+        self._key = _Key.SETTLED
         keeper, claim = self._keeper, self._claim
         await self._wait(keeper.release(claim) if frees else keeper.finish(claim, None))
 
     async def _store(self) -> None:
-        if self._stored or self._head is None:
+        if self._key is not _Key.HELD or self._head is None:
             return
-        self._stored, body = True, None
-        try:
-            if self._body is _Body.WHOLE:
-                with suppress(OSError):
-                    kept = await self._spool.with_whole(bytes)
-                    body = kept if len(kept) == self._size else None
-        finally:  # Even after a cancellation, the claim has to end.
-            response = None if self._decided else replace(self._head, body=body)
-            stored = self._keeper.finish(self._claim, response)
-        await self._wait(stored)
+        body = None
+        if self._body is _Body.WHOLE:
+            with suppress(OSError):
+                kept = await self._spool.with_whole(bytes)
+                body = kept if len(kept) == self._size else None
+        await self._wait(self._finish(replace(self._head, body=body)))
         self._spool.close()
+
+    def _finish(self, response: Response | None) -> asyncio.Future[None]:
+        self._key = _Key.STORED
+        return self._keeper.finish(self._claim, response)
 
     async def _wait(self, stored: asyncio.Future[None]) -> None:
         left = self._budget.deadline.left()  # A slow store must not make a 504 of an answer.

@@ -9,6 +9,8 @@ from onbudget.server.hosts import hosts, normal_host
 from onbudget.stores.protocol import Response
 
 STATUSES = (307, 308)
+MAY_CHANGE = frozenset({Part.URL, Part.HOST})
+"""From one hop to the next."""
 
 
 class _Location(NamedTuple):
@@ -28,7 +30,7 @@ def is_to_itself(response: Response, scope: Scope) -> bool:
 def is_followed(stored: Response, scope: Scope, changed: set[Part]) -> bool:
     """Whether this request is the next hop of the one that was given the `stored` response."""
     location = _location_if_same_path(stored, scope)
-    if location is None or not changed <= {Part.URL, Part.HOST}:
+    if location is None or not changed <= MAY_CHANGE:
         return False
     # A redirect to itself is never stored. So if it names this very URL, it came from another.
     return location.same_host or changed == {Part.URL}

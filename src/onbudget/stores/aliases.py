@@ -190,6 +190,10 @@ class AliasedKeys:
         for keys in self._claimed_in.copy():
             keys.renew(claim)
 
+    def mark_answered(self, claim: Claim) -> None:
+        for keys in self._claimed_in.copy():
+            keys.mark_answered(claim)
+
     def finish(self, claim: Claim, response: Response | None) -> None:
         for keys in self._claimed_in.copy():
             keys.finish(claim, response)

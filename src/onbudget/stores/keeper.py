@@ -28,6 +28,8 @@ from onbudget.stores.protocol import (
 BEAT = 1.0
 _REPORT_FULL_EVERY = 60.0
 
+Change = Callable[[], None]
+
 
 class Keeper:
     def __init__(self, keys: Keys, beat: float = BEAT) -> None:
@@ -36,8 +38,8 @@ class Keeper:
         self._outage = Outage("Writes with an Idempotency-Key get 503")
         self._reported_full = -math.inf
         self._held: dict[str, Claim] = {}
-        self._backlog: deque[tuple[Claim, Callable[[Claim], None]]] = deque()
-        self._last_ending: dict[str, threading.Event] = {}
+        self._backlog: deque[Change] = deque()
+        self._last_change: dict[str, threading.Event] = {}
         self._catching_up = threading.Lock()
         self._tending = threading.Lock()
 
@@ -54,15 +56,18 @@ class Keeper:
                 self.release(claim)
             raise
 
-    def finish(self, claim: Claim, response: Response | None) -> asyncio.Future[None]:
-        """This and `release` take effect whether or not their future is waited for.
+    def mark_answered(self, claim: Claim) -> asyncio.Future[None]:
+        """This, `finish` and `release` take effect whether or not their future is waited for.
 
         Those of one claim reach the store in the order in which they were called.
         """
-        return self._submit(claim, partial(self._keys.finish, response=response))
+        return self._submit(claim, partial(self._keys.mark_answered, claim))
+
+    def finish(self, claim: Claim, response: Response | None) -> asyncio.Future[None]:
+        return self._submit(claim, partial(self._finish, claim, response))
 
     def release(self, claim: Claim) -> asyncio.Future[None]:
-        return self._submit(claim, self._keys.release)
+        return self._submit(claim, partial(self._release, claim))
 
     def report_slow(self, seconds: float) -> None:
         self._outage.begin(f"the store gave no answer in {seconds * 1000:.0f} ms")
@@ -70,14 +75,14 @@ class Keeper:
     async def flush(self) -> None:
         """Store the outcomes so far, and stay open."""
 
-        def store_all(endings: list[threading.Event]) -> None:
-            for ended in endings:
-                ended.wait()
+        def store_all(changes: list[threading.Event]) -> None:
+            for made in changes:
+                made.wait()
             with suppress(StoreError):
                 self._catch_up()
 
-        if self._last_ending or self._backlog:
-            await asyncio.to_thread(store_all, list(self._last_ending.values()))
+        if self._last_change or self._backlog:
+            await asyncio.to_thread(store_all, list(self._last_change.values()))
 
     def close(self) -> None:
         """Blocks, while the last outcomes are stored."""
@@ -89,26 +94,26 @@ class Keeper:
             self._held.clear()
             self._keys.close()
 
-    def _submit(self, claim: Claim, ending: Callable[[Claim], None]) -> asyncio.Future[None]:
-        earlier, ended = self._last_ending.get(claim.token), threading.Event()
+    def _submit(self, claim: Claim, change: Change) -> asyncio.Future[None]:
+        earlier, made = self._last_change.get(claim.token), threading.Event()
 
-        def end_in_turn() -> None:
+        def make_in_turn() -> None:
             try:
                 if earlier is not None:  # The pool started it before this one, so it will end.
                     earlier.wait()
-                self._end(claim, ending)
+                self._make(change)
             finally:
-                ended.set()
+                made.set()
 
         def forget(_: object) -> None:
-            if self._last_ending.get(claim.token) is ended:
-                del self._last_ending[claim.token]
+            if self._last_change.get(claim.token) is made:
+                del self._last_change[claim.token]
 
         try:
-            stored = asyncio.get_running_loop().run_in_executor(self._pool, end_in_turn)
+            stored = asyncio.get_running_loop().run_in_executor(self._pool, make_in_turn)
         except RuntimeError:  # The handler has outlived the server. Its outcome stays unknown.
             return asyncio.ensure_future(asyncio.sleep(0))
-        self._last_ending[claim.token] = ended
+        self._last_change[claim.token] = made
         stored.add_done_callback(forget)
         return asyncio.shield(stored)
 
@@ -124,7 +129,7 @@ class Keeper:
             raise
         except StoreError as error:
             self._outage.begin(error)
-            self._put_off(claim, self._keys.release)  # It may have been granted all the same.
+            self._put_off(partial(self._release, claim))  # It may have been granted all the same.
             raise
         if record is None:
             self._held[claim.token] = claim
@@ -132,22 +137,29 @@ class Keeper:
                 self._outage.end()
                 self._keep_tending()
             else:
-                self._end(claim, self._keys.release)
+                self._make(partial(self._release, claim))
         return record
 
-    def _end(self, claim: Claim, ending: Callable[[Claim], None]) -> None:
+    def _finish(self, claim: Claim, response: Response | None) -> None:
+        self._keys.finish(claim, response)
+        self._held.pop(claim.token, None)
+
+    def _release(self, claim: Claim) -> None:
+        self._keys.release(claim)
+        self._held.pop(claim.token, None)
+
+    def _make(self, change: Change) -> None:
         if self._backlog:
-            self._put_off(claim, ending)
+            self._put_off(change)
             return
         try:
-            ending(claim)
-            self._held.pop(claim.token, None)
+            change()
         except StoreError as error:
             self._outage.begin(error)
-            self._put_off(claim, ending)
+            self._put_off(change)
 
-    def _put_off(self, claim: Claim, ending: Callable[[Claim], None]) -> None:
-        self._backlog.append((claim, ending))
+    def _put_off(self, change: Change) -> None:
+        self._backlog.append(change)
         self._keep_tending()
 
     def _catch_up(self) -> None:
@@ -157,10 +169,8 @@ class Keeper:
             raise StoreError("The store is still out of reach.")
         try:
             while self._backlog:
-                claim, ending = self._backlog[0]
-                ending(claim)
+                self._backlog[0]()
                 self._backlog.popleft()
-                self._held.pop(claim.token, None)
         finally:
             self._catching_up.release()
 

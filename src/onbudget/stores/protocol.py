@@ -30,7 +30,7 @@ class Claim(Struct, frozen=True):
     """Names this bid. Only its holder can end a claim."""
     fingerprint: bytes
     rerun: bool
-    """It may take over from the same request, if that one's process has died."""
+    """It may take over from the same request, if that one's process died before it answered."""
     # For operators.
     key: str
     caller: str | None
@@ -51,6 +51,8 @@ class Record(Struct, frozen=True):
     state: Literal["running", "unknown", "done"]
     fingerprint: bytes
     response: Response | None = None
+    answered: bool = False
+    """It has no response yet, but `Keys.mark_answered` was called."""
 
 
 class Keys(Protocol):
@@ -63,7 +65,13 @@ class Keys(Protocol):
         """Take the key and return `None`, or return what holds it."""
 
     def renew(self, claim: Claim) -> None:
-        """Show that the claim's holder lives. Called every second."""
+        """Show that the claim's holder lives, and put the claim back if the store has lost it.
+
+        Called every second. A call that arrives after the claim has ended does nothing.
+        """
+
+    def mark_answered(self, claim: Claim) -> None:
+        """Note that the caller is about to hear of a success. No rerun takes such a claim over."""
 
     def finish(self, claim: Claim, response: Response | None) -> None:
         """Keep the response, or with `None`, that the outcome is unknown.

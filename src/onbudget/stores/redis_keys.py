@@ -23,9 +23,10 @@ answer 503, and not a 422 that may lead its caller to use a new key."""
 LEASE = 5.0
 # The parts of `maxmemory` that may be used. The rest is for running writes and for other clients.
 _SHARE_IF_EVICTING, _SHARE_OTHERWISE = 0.8, 0.95
-_FULL, _STORED, _MEMORY_UNKNOWN = 0, 1, 2
+_FULL, _STORED, _MEMORY_UNKNOWN, _RESTORED = 0, 1, 2, 3
 _TRIES_TO_MAKE_ROOM = 4
 _CHECK_FOR_LOSS_EVERY = 1.0
+_REPORT_LOSS_EVERY = 10.0
 
 _PRELUDE = f"""{NOW}
 local record, void = KEYS[1], KEYS[2]
@@ -62,16 +63,17 @@ local function room_for(size)
 end
 """
 _CLAIM = f"""{_PRELUDE}
-if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint}} end
-if response then return {{'done', held_for, response}} end
+if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint, 0}} end
+if response then return {{'done', held_for, 0, response}} end
 if holder and not ours then
-  if tonumber(lapses) > now then return {{'running', held_for}} end
-  local died = lapses ~= '0' and held_for == fingerprint
-  if not (died and extra == 'rerun') then return {{'unknown', held_for}} end
+  local answered = redis.call('HGET', record, 'answered') == holder and 1 or 0
+  if tonumber(lapses) > now then return {{'running', held_for, answered}} end
+  local died = lapses ~= '0' and held_for == fingerprint and answered == 0
+  if not (died and extra == 'rerun') then return {{'unknown', held_for, answered}} end
   -- It may be Redis that was away. Before a write runs again, its holder gets a last chance.
   if doubted == '0' then
     redis.call('HSET', record, 'lapses', now + lease / 2, 'doubted', 1)
-    return {{'running', held_for}}
+    return {{'running', held_for, 0}}
   end
 end
 local room = room_for(0)
@@ -81,7 +83,14 @@ if held then return room end
 if string.find(failure.err or failure, 'OOM ', 1, true) then return {_FULL} end
 error(failure)
 """
-_RENEW = f"{_PRELUDE} if ours and lapses ~= '0' then write_even_if_full() hold(now + lease) end"
+_RENEW = f"""{_PRELUDE}
+if ours and lapses ~= '0' or not holder and redis.call('EXISTS', void) == 0 then
+  write_even_if_full()
+  hold(now + lease)
+  if extra == 'answered' then redis.call('HSET', record, 'answered', token) end
+  if not holder then return {_RESTORED} end
+end
+"""
 # With no holder, Redis has lost the claim in a restart. The outcome is worth keeping even so.
 _FINISH = f"""{_PRELUDE}
 if holder == token and response and extra == '' then
@@ -96,10 +105,11 @@ elseif (ours or not holder) and redis.call('HGET', record, 'withdrawn') ~= token
   return {_STORED}
 end
 """
-# A claim that timed out may still be on its way, and must not take the key after its release.
+# A renewal, or a claim that timed out, may still be on its way. It must not take the key again.
 _RELEASE = f"""{_PRELUDE}
 write_even_if_full()
-if ours then redis.call('DEL', record) else redis.call('SET', void, 1, 'EX', 900) end
+if ours then redis.call('DEL', record) end
+redis.call('SET', void, 1, 'EX', ours and 30 or 900)
 """
 _EXISTS = "return redis.call('EXISTS', KEYS[1])"
 _UNKNOWN = f"""{NOW}
@@ -129,15 +139,17 @@ class RedisKeys:
         self._warned_of_eviction = False
         self._sample: tuple[str, float] | None = None
         """A record that we finished, and a time until which it must exist."""
-        self._sample_checked = -math.inf
+        self._sample_checked = self._loss_reported = -math.inf
+        self._answered: set[str] = set()
+        """The tokens of running claims, so that one that is put back gets its mark again."""
 
     def claim(self, claim: Claim) -> Record | None:
         self._check_for_loss()
         found = self._run_with_room(_CLAIM, claim, "rerun" if claim.rerun else "")
         if isinstance(found, list):
             with self._link.connected():  # Turns a record that cannot be read into a StoreError.
-                response = decode(found[2], type=Response) if found[2:] else None
-            return Record(found[0].decode(), found[1], response)
+                response = decode(found[3], type=Response) if found[3:] else None
+            return Record(found[0].decode(), found[1], response, answered=bool(found[2]))
         if found == _FULL:
             raise StoreFull(
                 f"{self._link.place} is close to its maxmemory, where it would lose or refuse "
@@ -153,23 +165,25 @@ class RedisKeys:
         return None
 
     def renew(self, claim: Claim) -> None:
-        self._run(_RENEW, claim)
+        mark = "answered" if claim.token in self._answered else ""
+        if self._run(_RENEW, claim, mark) == _RESTORED:
+            self._report_loss()
+
+    def mark_answered(self, claim: Claim) -> None:
+        self._answered.add(claim.token)
+        self.renew(claim)
 
     def finish(self, claim: Claim, response: Response | None) -> None:
-        record = self._names(claim)[0]
         if response is None:
             self._sample = None  # It may be this record, which an operator can now release.
             self._run(_FINISH, claim)
-            return
-        outcome = self._run_with_room(_FINISH, claim, stored := encode(response))
-        if outcome == _FULL:
-            outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
-        if outcome == _STORED:
-            self._sample = self._sample or (record, time.time() + self._lifetime / 2)
-            self._bodies.add(record, response.status, len(stored))
+        else:
+            self._keep(claim, response)
+        self._answered.discard(claim.token)
 
     def release(self, claim: Claim) -> None:
         self._run(_RELEASE, claim, "release")
+        self._answered.discard(claim.token)
 
     def unknown(self) -> list[Claim]:
         with self._link.connected() as client:
@@ -181,6 +195,15 @@ class RedisKeys:
         self._bodies.flush()
         self._link.close()
 
+    def _keep(self, claim: Claim, response: Response) -> None:
+        record = self._names(claim)[0]
+        outcome = self._run_with_room(_FINISH, claim, stored := encode(response))
+        if outcome == _FULL:
+            outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
+        if outcome == _STORED:
+            self._sample = self._sample or (record, time.time() + self._lifetime / 2)
+            self._bodies.add(record, response.status, len(stored))
+
     def _check_for_loss(self) -> None:
         """Redis does not say that it was emptied, so look for a record that must be there."""
         sample, now = self._sample, time.monotonic()
@@ -191,7 +214,13 @@ class RedisKeys:
         if time.time() > until:
             self._sample = None
         elif not self._link.run(_EXISTS, [record]) and self._sample is sample:
-            self._sample = None
+            self._report_loss()
+
+    def _report_loss(self) -> None:
+        """One loss shows in every running claim, and gets one line."""
+        self._sample = None
+        if (now := time.monotonic()) > self._loss_reported + _REPORT_LOSS_EVERY:
+            self._loss_reported = now
             log.error(
                 "%s has lost idempotency keys, so their repeats will run again. It was emptied, "
                 "restarted without persistence, or evicted them.",

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from msgspec.msgpack import decode, encode
+from msgspec.structs import asdict
 
 from onbudget.core.settings import RequestSettings
 from onbudget.stores import sqlite_bodies
@@ -31,9 +32,17 @@ _SCHEMA = (
 # More go than come, so expired records cannot pile up, and no request pays for a great sweep.
 _PURGE = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires < ? LIMIT 16)"
 _HOLDER = "SELECT holder FROM records WHERE id = ?"  # None if it said "unknown" itself.
+_READ = "SELECT holder, fingerprint, claim, response FROM records WHERE id = ? AND expires >= ?"
 _OURS = "id = ? AND token = ? AND response IS NULL"
 _HOLD = """INSERT INTO records VALUES (?,?,?,?,?,?,NULL) ON CONFLICT (id) DO UPDATE
-    SET holder = excluded.holder WHERE token = excluded.token AND response IS NULL"""
+    SET holder = excluded.holder, claim = excluded.claim
+    WHERE token = excluded.token AND response IS NULL"""
+
+
+class _MarkedClaim(Claim, frozen=True):
+    """The mark is not a column, so that version 0.1 can still use the table."""
+
+    answered: bool = False
 
 
 class SqliteKeys:
@@ -77,7 +86,7 @@ class SqliteKeys:
             self._running[claim.token] = claim
         # A claim is on the disk before its write starts, so it outlasts a loss of power. SQLite
         # would wait for that under its write lock, with every other worker queued behind it.
-        # An outcome does not wait: to lose it is only to say "unknown".
+        # A response does not wait: to lose it is only to say "unknown".
         self._file.flush()
         return None
 
@@ -95,6 +104,15 @@ class SqliteKeys:
         with self._connected():
             pass
 
+    def mark_answered(self, claim: Claim) -> None:
+        with self._connected() as db:
+            if claim.token not in self._running:
+                return
+            self._running[claim.token] = marked = _MarkedClaim(**asdict(claim), answered=True)
+            terms = (encode(marked), claim.id, claim.token)
+            db.execute(f"UPDATE records SET claim = ? WHERE {_OURS}", terms)
+        self._file.flush()
+
     def finish(self, claim: Claim, response: Response | None) -> None:
         ours = _OURS if response else "id = ? AND token = ?"
         with self._ending(claim) as db, self._writing(db):
@@ -105,6 +123,8 @@ class SqliteKeys:
                 f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}",
                 (stored, time.time() + self._lifetime, claim.id, claim.token),
             )
+        if response is None:  # Were this lost, a transaction would run again.
+            self._file.flush()
 
     def release(self, claim: Claim) -> None:
         with self._ending(claim) as db:
@@ -169,11 +189,14 @@ class SqliteKeys:
         db.execute(_HOLD, (*row, time.time() + self._lifetime, encode(claim)))
 
     def _read(self, db: sqlite3.Connection, claim: Claim) -> Record | None:
-        query = "SELECT holder, fingerprint, response FROM records WHERE id = ? AND expires >= ?"
-        for holder, fingerprint, response in db.execute(query, (claim.id, time.time())).fetchall():
+        rows = db.execute(_READ, (claim.id, time.time())).fetchall()
+        for holder, fingerprint, stored, response in rows:
             if response is not None:
                 return Record("done", fingerprint, decode(response, type=Response))
-            return Record("running" if self._lives(holder) else "unknown", fingerprint)
+            marked = decode(stored, type=_MarkedClaim).answered
+            return Record(
+                "running" if self._lives(holder) else "unknown", fingerprint, None, marked
+            )
         return None
 
     def _is_present(self) -> bool:
