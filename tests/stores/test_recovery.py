@@ -17,6 +17,7 @@ from onbudget.stores.redis_limits import RedisLimits
 from onbudget.stores.shared_buckets import shared_buckets
 from onbudget.stores.sqlite_keys import FILE, SqliteKeys
 from tests.conftest import ROOT, eventually
+from tests.stores.calls import Handler, call
 from tests.stores.redis_server import Address, RedisServer, cluster
 from tests.stores.test_broken_stores import execute, limit_keys, logged
 from tests.stores.test_contract import CREATED, bid, keep
@@ -134,6 +135,17 @@ def test_an_outcome_is_kept_though_its_claim_was_removed(folder):
         keep(newcomer, "first")
         holder.finish(claim, CREATED)
         assert newcomer.claim(bid()).response == CREATED
+
+
+async def test_a_named_store_that_goes_before_its_first_key_is_reported(guard, folder, caplog):
+    with closing(SqliteKeys(folder / "a")) as earlier:
+        keep(earlier, "k")
+    app = guard(Handler(), name="a", store_dir=str(folder))
+    await call(app)
+    shutil.rmtree(folder)
+    assert (await call(app, key="k")).status == 201
+    [line] = logged(caplog)
+    assert "was removed" in line
 
 
 def test_redis_that_lost_its_keys_logs_an_error(plain_redis, caplog, monkeypatch):

@@ -56,9 +56,9 @@ def test_sqlite_is_read_whole_and_its_older_worker_goes_on(tmp_path):
         assert [claim.request for claim in store.unknown()] == ["POST /orders"]
         assert older.execute("PRAGMA user_version").fetchall() == [(1,)]
 
-        keep(store, "third error", 422, 5000)  # There is room for two.
-        kept = [has_body(store, key) for key in ("before", "beside", "third error")]
-        assert kept == [False, True, True]
+        for n in range(40):
+            keep(store, str(n))
+        assert [has_body(store, key) for key in ("before", "beside", "39")] == [False, False, True]
 
 
 def test_redis_is_read_whole(shared_redis, name):

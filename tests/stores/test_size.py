@@ -1,9 +1,12 @@
 """Stores that reach their limit. What all of them do is in `test_contract.py`."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
 
+from onbudget.stores import redis_keys
 from onbudget.stores.protocol import Response, StoreFull
 from onbudget.stores.redis_keys import RedisKeys
 from onbudget.stores.sqlite_keys import FILE, SqliteKeys
@@ -87,7 +90,7 @@ def test_redis_drops_responses_then_refuses_new_keys_and_evicts_none(plain_redis
             for n in range(1000):
                 plain_redis.client.set(f"other {n}", bytes(20_000))
                 keep(store, f"small {n}", size=10)
-        assert not any(has_body(store, str(n)) for n in range(150))
+        assert sum(has_body(store, str(n)) for n in range(150)) <= 2
         store.finish(running, CREATED)
         assert store.claim(bid("running")).response == CREATED
         assert plain_redis.client.info("stats")["evicted_keys"] == 0
@@ -95,6 +98,60 @@ def test_redis_drops_responses_then_refuses_new_keys_and_evicts_none(plain_redis
 
         plain_redis.client.delete(*plain_redis.client.keys("other *"))
         keep(store, "later")
+
+
+@pytest.mark.parametrize("on_redis", [False, True])
+def test_small_responses_go_for_a_large_one_only_if_that_is_enough(request, tmp_path, on_redis):
+    server = request.getfixturevalue("plain_redis") if on_redis else None
+    with closing(
+        RedisKeys(server.url, "a") if server else SqliteKeys(tmp_path, limit=2**19)
+    ) as store:
+        for n in range(220):
+            keep(store, str(n), size=1500)
+        if server:
+            limit_memory(server, "volatile-lru", free=50_000)
+        keep(store, "too large", size=450_000 + 50_000 * (not on_redis))
+        assert [has_body(store, key) for key in ("too large", "30")] == [False, True]
+        keep(store, "large", size=250_000)
+        assert [has_body(store, key) for key in ("large", "30", "219")] == [True, False, True]
+
+
+def test_redis_keeps_its_responses_while_others_fill_it(plain_redis):
+    with closing(RedisKeys(plain_redis.url, "a")) as store:
+        keep(store, "kept")
+        plain_redis.client.setrange("other", 2**22, "x")
+        limit_memory(plain_redis, "volatile-lru", free=-200_000)
+        with pytest.raises(StoreFull):
+            store.claim(bid())
+        assert has_body(store, "kept")
+
+
+def test_large_responses_travel_to_and_from_a_small_redis_in_pieces(plain_redis):
+    response = Response(200, [], random.Random(1).randbytes(600_000))
+    claims = [bid(str(n)) for n in range(8)]
+    with closing(RedisKeys(plain_redis.url, "a")) as store, ThreadPoolExecutor(8) as pool:
+        assert not any(pool.map(store.claim, claims))
+        limit_memory(plain_redis, "volatile-lru", free=2**21)
+        list(pool.map(lambda claim: store.finish(claim, response), claims))
+        bodies = {record.response.body for record in pool.map(store.claim, claims)}
+        assert bodies == {response.body, None}
+        [kept, *_] = (claim for claim in claims if has_body(store, claim.key))
+        assert all(record.response == response for record in pool.map(store.claim, [kept] * 8))
+    assert plain_redis.client.info("stats")["evicted_keys"] == 0
+    assert not plain_redis.client.keys("*:upload:*")
+
+
+def test_a_response_that_is_withdrawn_between_its_pieces_is_not_replayed(plain_redis, monkeypatch):
+    def withdraw_first(*terms, download=redis_keys.download):
+        store.finish(claim, None)
+        return download(*terms)
+
+    with closing(RedisKeys(plain_redis.url, "a")) as store:
+        limit_memory(plain_redis, "volatile-lru", free=2**21)
+        store.claim(claim := bid())
+        store.finish(claim, Response(200, [], bytes(50_000)))
+        monkeypatch.setattr(redis_keys, "download", withdraw_first)
+        assert store.claim(bid()).state == "unknown"
 
 
 def test_on_a_cluster_only_the_full_node_refuses(redis_cluster, name):

@@ -14,7 +14,7 @@ LARGE = 4096
 ERROR_SHARE = 1 / 64
 """The part of `max_store_size` that large error responses may fill."""
 BATCH = 16
-"""How many are dropped in one step. No request pays for a big clean-up."""
+"""How many are dropped in one step. A request pays for no more clean-up than its size asks for."""
 
 
 def is_large_error(status: int, size: int) -> bool:

@@ -13,11 +13,13 @@ from onbudget.stores.redis_link import NOW, Link
 
 VERSION = 1
 _BATCH_BYTES = 64 * 1024
+_SPARE = 32 * 1024
+"""Freed beyond what is lacking, since other writes take room meanwhile."""
 
 # An entry is "SIZE STATUS RECORD", and its score is the time at which it expires.
 _UPDATE = f"""{NOW}
 local sizes, errors, others = unpack(KEYS)
-local limit, lifetime, wanted = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+local limit, lifetime, lacking = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 local function size(list) return tonumber(redis.call('HGET', sizes, list) or 0) end
 local function pop(list)
   local entry = redis.call('ZPOPMIN', list)[1]
@@ -36,13 +38,16 @@ end
 for _, list in ipairs({{errors, others}}) do
   for _ = 1, math.min(redis.call('ZCOUNT', list, 0, now), 256) do pop(list) end
 end
-local going = {{}}
+-- If they would not be enough, the responses stay. Other clients' data may be gone again soon.
+local wanted = lacking > 0 and lacking <= size(errors) + size(others) and lacking + {_SPARE} or 0
+local going, freed = {{}}, 0
 while #going < {bodies.BATCH} + (#ARGV - 3) / 2 do
-  local full = #going < wanted or size(errors) + size(others) > limit
+  local full = freed < wanted or size(errors) + size(others) > limit
   local entry = (full or size(errors) > limit * {bodies.ERROR_SHARE}) and pop(errors)
     or full and pop(others)
   if not entry then break end
   table.insert(going, entry)
+  freed = freed + string.match(entry, '%d+')
 end
 for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, lifetime) end
 return going
@@ -78,16 +83,16 @@ class RedisBodies:
     def flush(self) -> None:
         if self._unlisted:
             with suppress(StoreError):  # The responses themselves are stored.
-                self._update(wanted=0)
+                self._update(lacking=0)
 
-    def make_room(self) -> bool:
-        """Drop a batch, and tell whether there was anything to drop."""
-        return self._update(wanted=bodies.BATCH)
+    def make_room(self, lacking: int) -> bool:
+        """Drop up to a batch towards `lacking` bytes, and tell whether anything went."""
+        return self._update(lacking)
 
-    def _update(self, wanted: int) -> bool:
+    def _update(self, lacking: int) -> bool:
         with self._lock:
             entries, self._unlisted, self._unlisted_bytes = self._unlisted, [], 0
-        terms = (self._limit, self._lifetime_ms, wanted)
+        terms = (self._limit, self._lifetime_ms, lacking)
         going = self._link.run(_UPDATE, self._keys, *terms, *entries)
         for entry in going:
             size, status, record = entry.decode().split()

@@ -7,6 +7,7 @@ holder renews.
 import hashlib
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.msgpack import decode, encode
@@ -16,20 +17,20 @@ from onbudget.stores import bodies
 from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response, StoreFull, log
 from onbudget.stores.redis_bodies import RedisBodies
 from onbudget.stores.redis_link import NOW, Link
+from onbudget.stores.redis_memory import MEMORY, SMALLEST_PIECE, Upload, download
 
 VERSION = 2
 """Version 1 differs only in its fingerprints. A worker that cannot compare a fingerprint must
 answer 503, and not a 422 that may lead its caller to use a new key."""
 LEASE = 5.0
-# The parts of `maxmemory` that may be used. The rest is for running writes and for other clients.
-_SHARE_IF_EVICTING, _SHARE_OTHERWISE = 0.8, 0.95
-_FULL, _STORED, _MEMORY_UNKNOWN, _RESTORED = 0, 1, 2, 3
-_TRIES_TO_MAKE_ROOM = 4
+_STORED, _MEMORY_UNKNOWN, _RESTORED = 1, 2, 3
+"""What a script may return. A negative number is the bytes of memory that it lacks."""
+_TRIES_TO_MAKE_ROOM = 8
 _CHECK_FOR_LOSS_EVERY = 1.0
 _REPORT_LOSS_EVERY = 10.0
 
-_PRELUDE = f"""{NOW}
-local record, void = KEYS[1], KEYS[2]
+_PRELUDE = f"""{NOW}{MEMORY}
+local record, void, upload = unpack(KEYS)
 local token, fingerprint, claim, lease, lifetime, extra = unpack(ARGV)
 local version, holder, held_for, lapses, doubted, response = unpack(redis.call('HMGET', record,
   'version', 'token', 'fingerprint', 'lapses', 'doubted', 'response'))
@@ -44,27 +45,13 @@ local function hold(lapses)
     'claim', claim, 'lapses', lapses, 'doubted', 0)
   redis.call('PEXPIRE', record, lifetime)
 end
--- A full Redis accepts a script's writes only if the first one is a removal.
-local function write_even_if_full() redis.call('HDEL', record, '') end
--- Asked here, so that it costs no round trip and comes from the node that holds the record.
-local function room_for(size)
-  local info = redis.pcall('INFO', 'memory')
-  local function field(name)
-    local _, last = string.find(info, '\\n' .. name .. ':', 1, true)
-    return last and string.match(info, '[%w-]+', last)
-  end
-  local most = type(info) == 'string' and tonumber(field('maxmemory'))
-  if not most then return {_MEMORY_UNKNOWN} end
-  if most == 0 then return {_STORED} end
-  local used = field('used_memory') - (field('mem_not_counted_for_evict') or 0)
-  local evicts = field('maxmemory_policy') ~= 'noeviction'
-  local share = evicts and {_SHARE_IF_EVICTING} or {_SHARE_OTHERWISE}
-  return used + size < most * share and {_STORED} or {_FULL}
-end
 """
 _CLAIM = f"""{_PRELUDE}
 if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint, 0}} end
-if response then return {{'done', held_for, 0, response}} end
+if response then
+  local piece = #response > {SMALLEST_PIECE} and select(2, memory()) or #response
+  return {{'done', held_for, 0, string.sub(response, 1, piece), #response, holder}}
+end
 if holder and not ours then
   local answered = redis.call('HGET', record, 'answered') == holder and 1 or 0
   if tonumber(lapses) > now then return {{'running', held_for, answered}} end
@@ -76,11 +63,11 @@ if holder and not ours then
     return {{'running', held_for, 0}}
   end
 end
-local room = room_for(0)
-if room == {_FULL} then return room end
+local free = memory()
+if free and free < 0 then return free end
 local held, failure = pcall(hold, now + lease)
-if held then return room end
-if string.find(failure.err or failure, 'OOM ', 1, true) then return {_FULL} end
+if held then return free and {_STORED} or {_MEMORY_UNKNOWN} end
+if string.find(failure.err or failure, 'OOM ', 1, true) then return -1 end
 error(failure)
 """
 _RENEW = f"""{_PRELUDE}
@@ -93,12 +80,18 @@ end
 """
 # With no holder, Redis has lost the claim in a restart. The outcome is worth keeping even so.
 _FINISH = f"""{_PRELUDE}
+if upload then
+  extra = redis.call('GET', upload)
+  if not extra then return redis.error_reply('ERR a response was lost on its way') end
+  redis.call('DEL', upload)
+end
 if holder == token and response and extra == '' then
   -- The mark stops a copy of the response that timed out and is still on its way.
   redis.call('HDEL', record, 'response')
   redis.call('HSET', record, 'withdrawn', token)
 elseif (ours or not holder) and redis.call('HGET', record, 'withdrawn') ~= token then
-  if #extra > {bodies.LARGE} and room_for(#extra) == {_FULL} then return {_FULL} end
+  local free = not upload and #extra > {bodies.LARGE} and memory()
+  if free and free < #extra then return free - #extra end
   write_even_if_full()
   hold(0)
   if extra ~= '' then redis.call('HSET', record, 'response', extra) end
@@ -145,12 +138,10 @@ class RedisKeys:
 
     def claim(self, claim: Claim) -> Record | None:
         self._check_for_loss()
-        found = self._run_with_room(_CLAIM, claim, "rerun" if claim.rerun else "")
+        found = self._with_room(lambda: self._run(_CLAIM, claim, "rerun" if claim.rerun else ""))
         if isinstance(found, list):
-            with self._link.connected():  # Turns a record that cannot be read into a StoreError.
-                response = decode(found[3], type=Response) if found[3:] else None
-            return Record(found[0].decode(), found[1], response, answered=bool(found[2]))
-        if found == _FULL:
+            return self._read(claim, *found) or self.claim(claim)
+        if found < 0:
             raise StoreFull(
                 f"{self._link.place} is close to its maxmemory, where it would lose or refuse "
                 "keys. Give it more memory, or move other data out of it."
@@ -195,14 +186,35 @@ class RedisKeys:
         self._bodies.flush()
         self._link.close()
 
+    def _read(
+        self, claim: Claim, state: Any, fingerprint: bytes, answered: int, *start: Any
+    ) -> Record | None:
+        """`None` if the response was dropped or withdrawn while it was being read."""
+        if not start:
+            return Record(state.decode(), fingerprint, answered=bool(answered))
+        if (response := download(self._link, self._names(claim)[0], *start)) is None:
+            return None
+        with self._link.connected():  # Turns a record that cannot be read into a StoreError.
+            return Record("done", fingerprint, decode(response, type=Response))
+
     def _keep(self, claim: Claim, response: Response) -> None:
         record = self._names(claim)[0]
-        outcome = self._run_with_room(_FINISH, claim, stored := encode(response))
-        if outcome == _FULL:
+        outcome = self._send(claim, stored := encode(response))
+        if _lacking(outcome):
             outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
         if outcome == _STORED:
             self._sample = self._sample or (record, time.time() + self._lifetime / 2)
             self._bodies.add(record, response.status, len(stored))
+
+    def _send(self, claim: Claim, response: bytes) -> Any:
+        if (size := len(response)) > SMALLEST_PIECE:
+            upload = Upload(self._link, f"{self._prefix}:upload:{_slot(claim)}", response)
+            if _lacking(piece := self._with_room(upload.reserve, size)):
+                return piece
+            if piece < size:
+                upload.send(piece)
+                return self._run(_FINISH, claim, "", upload.key)
+        return self._with_room(lambda: self._run(_FINISH, claim, response), size)
 
     def _check_for_loss(self) -> None:
         """Redis does not say that it was emptied, so look for a record that must be there."""
@@ -227,19 +239,28 @@ class RedisKeys:
                 self._link.place,
             )
 
-    def _run_with_room(self, script: str, claim: Claim, extra: bytes | str) -> Any:
-        outcome = self._run(script, claim, extra)
-        for _ in range(_TRIES_TO_MAKE_ROOM):
-            if outcome != _FULL or not self._bodies.make_room():
+    def _with_room(self, write: Callable[[], Any], size: int = 0) -> Any:
+        """The larger a write is, the more responses may be dropped for it."""
+        outcome = write()
+        for _ in range(_TRIES_TO_MAKE_ROOM + 2 * size // (bodies.BATCH * bodies.SMALL)):
+            if not (_lacking(outcome) and self._bodies.make_room(-outcome)):
                 break
-            outcome = self._run(script, claim, extra)
+            outcome = write()
         return outcome
 
-    def _run(self, script: str, claim: Claim, extra: bytes | str = "") -> Any:
+    def _run(self, script: str, claim: Claim, extra: bytes | str = "", *keys: str) -> Any:
         facts = (claim.token, claim.fingerprint, encode(claim))
-        return self._link.run(script, self._names(claim), *facts, *self._times, extra)
+        return self._link.run(script, [*self._names(claim), *keys], *facts, *self._times, extra)
 
     def _names(self, claim: Claim) -> tuple[str, str]:
         """The Redis keys of the claim's record, and of the mark that makes the claim void."""
-        slot = "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
+        slot = _slot(claim)
         return f"{self._prefix}:key:{slot}", f"{self._prefix}:void:{slot}:{claim.token}"
+
+
+def _slot(claim: Claim) -> str:
+    return "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
+
+
+def _lacking(outcome: object) -> bool:
+    return isinstance(outcome, int) and outcome < 0

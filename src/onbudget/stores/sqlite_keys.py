@@ -75,7 +75,7 @@ class SqliteKeys:
                 ):
                     return record
                 db.execute(_PURGE, (time.time(),))
-                if room := record is not None or self._has_room(db):
+                if room := record is not None or sqlite_bodies.room_for_key(db, self._limit):
                     db.execute("DELETE FROM records WHERE id = ?", (claim.id,))
                     self._hold(db, claim)
             if not room:
@@ -116,9 +116,7 @@ class SqliteKeys:
     def finish(self, claim: Claim, response: Response | None) -> None:
         ours = _OURS if response else "id = ? AND token = ?"
         with self._ending(claim) as db, self._writing(db):
-            stored = response and sqlite_bodies.fit(
-                db, self._limit, response.status, encode(response)
-            )
+            stored = response and sqlite_bodies.fit(db, self._limit, claim, response)
             db.execute(
                 f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}",
                 (stored, time.time() + self._lifetime, claim.id, claim.token),
@@ -178,11 +176,6 @@ class SqliteKeys:
 
     def _is_prepared(self, db: sqlite3.Connection) -> bool:
         return db is self._prepared and self._is_present()
-
-    def _has_room(self, db: sqlite3.Connection) -> bool:
-        """While there are responses to drop, no key is refused."""
-        dropped = sqlite_bodies.make_room(db, self._limit)
-        return dropped > 0 or sqlite_bodies.used(db) < self._limit
 
     def _hold(self, db: sqlite3.Connection, claim: Claim) -> None:
         row = (claim.id, claim.token, self._holder.name, claim.fingerprint)

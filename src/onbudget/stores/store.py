@@ -13,7 +13,7 @@ from onbudget.stores.folders import app_folder, default_root
 from onbudget.stores.keeper import Keeper
 from onbudget.stores.protocol import Keys, Limits
 from onbudget.stores.shared_buckets import SharedBuckets, shared_buckets
-from onbudget.stores.sqlite_keys import SqliteKeys
+from onbudget.stores.sqlite_keys import FILE, SqliteKeys, report_lost
 
 
 def redis_url(settings: RequestSettings) -> str | None:
@@ -69,6 +69,8 @@ class Store:
         self._aliases: Aliases | None = None
         self._keeper: Keeper | None = None
         self._table: SharedBuckets | None = None
+        self._existed = False
+        """The named store was there when the app started."""
         self._lifespans = 0
         self._opening = threading.Lock()
 
@@ -86,8 +88,9 @@ class Store:
         self._aliases = Aliases(self.root, identity)
 
     async def serve_on(self, addresses: set[str]) -> None:
-        aliases = self._aliases
-        if aliases is not None and not (aliases.addresses and aliases.addresses >= addresses):
+        if (aliases := self._aliases) is None:
+            self._existed |= self._keeper is None and self._exists()
+        elif not (aliases.addresses and aliases.addresses >= addresses):
             aliases.addresses |= addresses
             await asyncio.to_thread(aliases.adopt)
 
@@ -97,6 +100,8 @@ class Store:
     def keeper(self) -> Keeper:
         if self._keeper is None:
             assert self._name is not None
+            if self._existed and not self._exists():
+                report_lost(app_folder(self.root, self._name))
             self._keeper = Keeper(
                 AliasedKeys(self._aliases, self.root, self._max_size)
                 if self._aliases
@@ -119,6 +124,9 @@ class Store:
     async def close(self) -> None:
         await self._let_go()
         self._table = None
+
+    def _exists(self) -> bool:
+        return self.embedded and os.path.exists(app_folder(self.root, str(self._name)) / FILE)
 
     async def _let_go(self) -> None:
         parts, self.limits, self._keeper = (self._keeper, self.limits), None, None
