@@ -87,12 +87,13 @@ def root(tmp_path):
 
 @pytest.fixture
 def start(root):
-    """The keys of a worker that serves `main:ATTRIBUTE` from `folder`."""
+    """The keys of a worker that serves `attribute` of `file` from `folder`."""
 
-    def worker(folder, port, attribute="app", gone=(), older=()):
-        name = f"{folder}.main-{hashlib.sha256(attribute.encode()).hexdigest()[:12]}"
-        file = Path(folder, "main.py")
-        found = Aliases(root, Identity(name, file, "main", attribute, gone.__contains__, older))
+    def worker(folder, port, attribute="app", gone=(), older=(), file="main.py"):
+        module, path = Path(file).stem, Path(folder, file)
+        name = f"{folder}.{module}-{hashlib.sha256(attribute.encode()).hexdigest()[:12]}"
+        identity = Identity(name, Path(folder), path, module, attribute, gone.__contains__, older)
+        found = Aliases(root, identity)
         found.addresses = frozenset({f"127.0.0.1:{port}"})
         found.adopt()
         return stack.enter_context(closing(AliasedKeys(found, root, 2**30)))
@@ -122,6 +123,58 @@ def test_an_app_that_is_renamed_keeps_its_keys(start):
     keep(start("shop", 80), "k")
     keep(start("blog", 80, "site", gone=["app"]), "k")
     assert has_body(start("shop", 80, "api", gone=["app"]), "k")
+
+
+NO_FILE, LAUNCHER, SCRIPT = ({"attribute": "", "file": file} for file in ("", "run.py", "main.py"))
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(
+    ("one", "other", "port"),
+    [(NO_FILE, {}, 80), (LAUNCHER, {}, 80), (LAUNCHER, NO_FILE, 80), (SCRIPT, {}, 81)],
+)
+def test_keys_follow_a_command_that_names_no_app(start, caplog, order, one, other, port):
+    before, after = order([one, other])
+    keep(start("shop", 80, **before), "k")
+    assert has_body(start("shop", port, **after), "k")
+    assert not logged(caplog)
+
+
+@pytest.mark.parametrize(
+    ("folder", "port", "other", "warns"),
+    [
+        ("shop", 80, LAUNCHER, True),
+        ("blog", 80, {}, True),
+        ("shop", 81, {"attribute": "admin"}, True),
+        ("shop", 81, {"file": "admin.py"}, False),
+    ],
+)
+def test_a_store_that_may_be_another_apps_is_only_pointed_out(
+    start, caplog, folder, port, other, warns
+):
+    keep(start("shop", 80, **SCRIPT), "k")
+    keep(start(folder, port, **other), "k")
+    assert ['name = "shop.main-' in line for line in logged(caplog)] == [True] * warns
+
+
+def test_a_command_with_no_app_does_not_join_two_apps(start):
+    keep(start("shop", 80), "k")
+    assert has_body(start("shop", 80, **NO_FILE), "k")
+    keep(start("shop", 80, file="admin.py"), "k")
+
+
+def test_a_relative_socket_is_one_address_only_behind_one_link(command, tmp_path, monkeypatch):
+    def served_from(folder):
+        (tmp_path / folder).mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / folder)
+        (link := tmp_path / folder.split("/")[0] / "current").unlink(missing_ok=True)
+        link.symlink_to(tmp_path / folder)
+        return naming.addresses({"server": ("app.sock", None)})
+
+    command("gunicorn shop:app --bind unix:app.sock")
+    one, two, other = map(served_from, ["shop/releases/1", "shop/releases/2", "blog/releases/1"])
+    assert one & two
+    assert not other & (one | two)
 
 
 def test_aliases_that_disagree_lose_no_key(start, caplog, monkeypatch):

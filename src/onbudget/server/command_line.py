@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,8 @@ _NOT_THE_APP = re.compile(
     r"-[cknW]|--(config|loop|http|ws|name|(worker|logger)-class|process-name|reload-[\w-]+)"
 )
 _LOCAL = ("", "0.0.0.0", "::", "localhost")
+_LINK_DEPTH = 3
+"""How far up a link to the release can be, as `/srv/current` is for `/srv/releases/7/backend`."""
 
 
 class Target(NamedTuple):
@@ -90,19 +93,48 @@ def addresses() -> set[str]:
         )
         found += [(left, right) for left, _, right in binds]
     return {
-        address(right, None) if left == "unix" else address(left, int(right))
+        spelling
         for left, right in found or [(host, port)]
         if left == "unix" or right.isdecimal()
+        for spelling in (spellings(right, None) if left == "unix" else spellings(left, int(right)))
     }
 
 
-def address(host: str, port: int | None) -> str:
-    """One spelling for each address. With no port, `host` is the path of a Unix socket."""
-    if port is None:
-        return "unix:" + (host if host.startswith("\0") else os.path.abspath(host))
-    # A server that listens on every interface also holds the port on this one.
-    host = host.strip("[]").removeprefix("::ffff:")
-    return f"{'127.0.0.1' if host in _LOCAL else host}:{port}"
+def spellings(host: str, port: int | None) -> set[str]:
+    """An address, as every release spells it. With no port, `host` is a Unix socket's path."""
+    if port is not None:
+        # A server that listens on every interface also holds the port on this one.
+        host = host.strip("[]").removeprefix("::ffff:")
+        return {f"{'127.0.0.1' if host in _LOCAL else host}:{port}"}
+    if host.startswith("\0"):
+        return {f"unix:{host}"}
+    folders = [Path()] if os.path.isabs(host) else _ways_here()
+    return {f"unix:{os.path.abspath(folder / host)}" for folder in folders}
+
+
+def folder(target: Target) -> Path:
+    """Where the command was run. Many services run in `/`, so that one says nothing."""
+    with suppress(FileNotFoundError):  # An old release's folder may have been removed.
+        if (here := Path.cwd()) != here.parent:
+            return here
+    return target.file.parent
+
+
+def _ways_here() -> list[Path]:
+    """The working folder, and its paths through links such as `current`.
+
+    The system gives only the first, and a relative path alone would be the same in every project.
+    """
+    here = Path.cwd()
+    links = [Path(os.environ.get("PWD", here))]
+    for parent in here.parents[:_LINK_DEPTH]:
+        with suppress(OSError), os.scandir(parent) as entries:
+            links += [Path(entry) for entry in entries if entry.is_symlink()]
+    targets = {link: os.path.realpath(link) for link in links}
+    return [
+        here,
+        *(link / here.relative_to(to) for link, to in targets.items() if here.is_relative_to(to)),
+    ]
 
 
 def _program_name() -> str:

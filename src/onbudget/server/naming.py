@@ -61,7 +61,7 @@ def addresses(scope: Scope) -> set[str]:
     host, port, *_ = scope.get("server") or ("", None)
     if host:  # For a Unix socket, servers give the path, and None or 0 as the port.
         number = int(str(port)) if str(port).isdecimal() else 0
-        found.add(command_line.address(str(host), number or None))
+        found |= command_line.spellings(str(host), number or None)
     return found
 
 
@@ -71,7 +71,7 @@ def _identify(target: command_line.Target, apps: Sequence[object]) -> Identity:
     def is_gone(attribute: str) -> bool:
         return target.module in sys.modules and not command_line.defines(target.module, attribute)
 
-    return Identity(name, *target, is_gone, _older_names(apps, name))
+    return Identity(name, command_line.folder(target), *target, is_gone, _older_names(apps, name))
 
 
 def _mount_point(scope: Scope) -> str:

@@ -4,6 +4,9 @@ An app is known by its file, and by its module and address. The first is the sam
 other ports, and the second for a release in a new folder. A small database beside the stores says
 which store each such alias leads to. When an app's aliases lead to different stores, the one of its
 file gets the new keys, and the others are linked to it and read until their keys have expired.
+
+A command may name no app, as a script does. It counts as the app that was served from the same
+folder on the same address, or from the same file.
 """
 
 import os
@@ -13,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from onbudget.stores.folders import app_folder
 from onbudget.stores.protocol import KEY_LIFETIME, Claim, Record, Response, StoreError, log
@@ -22,8 +26,9 @@ from onbudget.stores.sqlite_keys import FILE, SqliteKeys, report_lost
 VERSION = 1
 _SCHEMA = (
     # The row with an empty address is the alias by file.
-    """CREATE TABLE aliases (file BLOB NOT NULL, module TEXT NOT NULL, attribute TEXT NOT NULL,
-       address TEXT NOT NULL, store TEXT NOT NULL, PRIMARY KEY (file, attribute, address))""",
+    """CREATE TABLE aliases (folder BLOB NOT NULL, file BLOB NOT NULL, module TEXT NOT NULL,
+       attribute TEXT NOT NULL, address TEXT NOT NULL, store TEXT NOT NULL,
+       PRIMARY KEY (file, attribute, address))""",
     """CREATE TABLE links (store TEXT NOT NULL, other TEXT NOT NULL, until REAL NOT NULL,
        PRIMARY KEY (store, other))""",
 )
@@ -31,6 +36,17 @@ _LINK_LIFETIME = KEY_LIFETIME + 3600  # The server that is being replaced may st
 _LINK = """INSERT INTO links VALUES (?,?,?)
     ON CONFLICT (store, other) DO UPDATE SET until = max(until, excluded.until)"""
 _LINKED = "SELECT other, until FROM links WHERE store = ? AND until > ?"
+_MAIN_APPS = ("app", "application")
+"""What a script is taken to serve. Any other attribute may be a second app in its file."""
+
+
+class _Alias(NamedTuple):
+    folder: bytes
+    file: bytes
+    module: str
+    attribute: str
+    address: str
+    store: str
 
 
 @dataclass(frozen=True)
@@ -39,9 +55,11 @@ class Identity:
 
     name: str
     """For its store, if it turns out to have none."""
+    folder: Path
     file: Path
     module: str
     attribute: str
+    """Empty if the command names no app. Then `file` is its script, its settings or its folder."""
     is_gone: Callable[[str], bool]
     """Whether another attribute, which was served from this file before, no longer exists."""
     older_names: Sequence[str]
@@ -56,7 +74,8 @@ class Aliases:
         # A root may be shared by several users. No app's folder begins with a dot.
         owner = f"-{os.geteuid()}" if os.name == "posix" else ""
         self._file = SqliteFile(root / f".aliases{owner}" / "aliases.sqlite", VERSION, _SCHEMA)
-        self._place = (os.fsencode(identity.file), identity.attribute)
+        place = (os.fsencode(identity.folder), os.fsencode(identity.file))
+        self._ours = _Alias(*place, identity.module, identity.attribute, "", "")
         self._recorded: tuple[sqlite3.Connection, frozenset[str]] | None = None
         self.addresses: frozenset[str] = frozenset()
         self.name: str | None = None
@@ -72,7 +91,7 @@ class Aliases:
                 self.stores()
             elif self._file.path.exists():
                 with self._file.connected() as db:
-                    known = self._known_stores(db)
+                    known = self._matching(_read(db))
                 if known:
                     self.stores()
         self.close()
@@ -94,15 +113,18 @@ class Aliases:
         self._file.close()
 
     def _record(self, db: sqlite3.Connection) -> str:
-        identity, known = self._identity, self._known_stores(db)
+        identity, aliases = self._identity, _read(db)
+        matching = self._matching(aliases)
+        known = [alias.store for alias in matching]
+        own = [alias.store for alias in matching if self._is_own(alias)]
         ours = [self.name] if self.name else []
-        found = [*self._own_store(db), *ours, *self._older_stores(), *known]
+        found = [*own, *ours, *self._older_stores(), *known]
         name = found[0] if found else identity.name
         if self.name is None and not self._exists(name):
             if found:
                 report_lost(app_folder(self._root, name))
             else:
-                self._point_out_unclaimed(db)
+                self._point_out_others(aliases)
             with closing(SqliteKeys(app_folder(self._root, name))) as keys:
                 keys.create()
 
@@ -116,29 +138,55 @@ class Aliases:
         older = [(name, other, until) for other in set(identity.older_names) - {name}]
         db.executemany("INSERT OR IGNORE INTO links VALUES (?,?,?)", older)
 
-        for address in self.addresses:
-            query = "DELETE FROM aliases WHERE module = ? AND attribute = ? AND address = ?"
-            db.execute(query, (identity.module, identity.attribute, address))
-        file, attribute = self._place
-        rows = [(file, identity.module, attribute, where, name) for where in ("", *self.addresses)]
-        db.executemany("REPLACE INTO aliases VALUES (?,?,?,?,?)", rows)
+        taken = [
+            (alias.file, alias.attribute, alias.address) for alias in matching if alias.address
+        ]
+        db.executemany("DELETE FROM aliases WHERE (file, attribute, address) = (?,?,?)", taken)
+        rows = [self._ours._replace(address=where, store=name) for where in ("", *self.addresses)]
+        db.executemany("REPLACE INTO aliases VALUES (?,?,?,?,?,?)", rows)
         return name
 
-    def _own_store(self, db: sqlite3.Connection) -> list[str]:
-        query = "SELECT store FROM aliases WHERE file = ? AND attribute = ? AND address = ''"
-        return [store for (store,) in db.execute(query, self._place).fetchall()]
-
-    def _known_stores(self, db: sqlite3.Connection) -> list[str]:
-        """The store of the app's file, and then those that were served on its addresses."""
-        identity, own = self._identity, self._own_store(db)
-        query = "SELECT file, attribute, store FROM aliases WHERE module = ? AND address = ?"
-        return own + [
-            store
-            for address in sorted(self.addresses)
-            for file, attribute, store in db.execute(query, (identity.module, address)).fetchall()
-            if attribute == identity.attribute
-            or (not own and file == self._place[0] and identity.is_gone(attribute))
+    def _matching(self, aliases: list[_Alias]) -> list[_Alias]:
+        """The aliases of this app. That of its own file comes first."""
+        ours, own = self._ours, [*filter(self._is_own, aliases)]
+        here = [alias for alias in aliases if alias.address in self.addresses]
+        same = [
+            alias
+            for alias in here
+            if alias.module == ours.module
+            and (alias.attribute == ours.attribute or (not own and self._was_renamed(alias)))
         ]
+        likely = [alias for alias in here if self._is_other_command(alias)]
+        likely += [] if own else filter(self._is_script_or_its_app, aliases)
+        # One command with no app must not join two apps that it served in turn.
+        others = {
+            alias.store
+            for alias in aliases
+            if alias.attribute and ours.attribute and alias.folder == ours.folder
+            if (alias.file, alias.attribute) != (ours.file, ours.attribute)
+        }
+        return [*own, *same, *(alias for alias in likely if alias.store not in others)]
+
+    def _is_own(self, alias: _Alias) -> bool:
+        ours = self._ours
+        return (alias.file, alias.attribute, alias.address) == (ours.file, ours.attribute, "")
+
+    def _was_renamed(self, alias: _Alias) -> bool:
+        same_file = alias.file == self._ours.file
+        return same_file and bool(alias.attribute) and self._identity.is_gone(alias.attribute)
+
+    def _is_other_command(self, alias: _Alias) -> bool:
+        """Two commands that each name an app, or each a file, are taken to serve two apps."""
+
+        def names(each: _Alias) -> str:
+            return "app" if each.attribute else "nothing" if each.file == each.folder else "file"
+
+        return alias.folder == self._ours.folder and names(alias) != names(self._ours)
+
+    def _is_script_or_its_app(self, alias: _Alias) -> bool:
+        script, app = sorted((alias.attribute, self._ours.attribute))
+        same_file = (alias.file, alias.address) == (self._ours.file, "")
+        return same_file and not script and app in _MAIN_APPS
 
     def _older_stores(self) -> list[str]:
         return [name for name in self._identity.older_names if self._exists(name)]
@@ -149,21 +197,32 @@ class Aliases:
     def _exists(self, name: str) -> bool:
         return (app_folder(self._root, name) / FILE).exists()
 
-    def _point_out_unclaimed(self, db: sqlite3.Connection) -> None:
-        """Version 0.1 recorded no address, so its store in another folder may be any project's."""
-        claimed = {store for (store,) in db.execute("SELECT store FROM aliases").fetchall()}
+    def _point_out_others(self, aliases: list[_Alias]) -> None:
+        """Warn of the stores that may have this app's keys, though nothing shows that they do."""
+        ours = self._ours
+        near = {
+            app_folder(self._root, alias.store)
+            for alias in aliases
+            if alias.address in self.addresses
+            or (alias.file == ours.file and not (alias.attribute and ours.attribute))
+        }
+        # Version 0.1 recorded no address, so its store in another folder may be any project's.
+        claimed = {alias.store for alias in aliases}
         stem = self._identity.name[:-13].rpartition(".")[2]
-        for folder in self._root.glob(f"*.{stem}-{'[0-9a-f]' * 12}"):
+        older = self._root.glob(f"*.{stem}-{'[0-9a-f]' * 12}")
+        for folder in sorted(near | {folder for folder in older if folder.name not in claimed}):
             files = [file for file in folder.glob(f"{FILE}*") if file.is_file()]
-            if folder.name not in claimed and any(
-                file.stat().st_mtime > time.time() - KEY_LIFETIME for file in files
-            ):
+            if any(file.stat().st_mtime > time.time() - KEY_LIFETIME for file in files):
                 log.warning(
                     "This app starts with no idempotency keys. If those in %s are from its last "
                     'release, set name = "%s" and restart it.',
                     folder,
                     folder.name,
                 )
+
+
+def _read(db: sqlite3.Connection) -> list[_Alias]:
+    return [_Alias(*row) for row in db.execute("SELECT * FROM aliases ORDER BY address")]
 
 
 class AliasedKeys:
