@@ -56,6 +56,19 @@ SIGNERS = {
     ),
     "digest": filled({"authorization": 'Digest username="WHO", nonce="TRY", response="TRY"'}),
     "hawk": filled({"authorization": 'Hawk id="WHO", ts="TRY", nonce="TRY", mac="TRY"'}),
+    "azure": filled(
+        {"authorization": "HMAC-SHA256 Credential=WHO&SignedHeaders=host&Signature=TRY"}
+    ),
+    "signer in its signature": filled(
+        {"authorization": "Bearer gateway", "x-signature": "u=WHO,t=TRY,v1=TRY"}
+    ),
+    "dpop": lambda who, n: {"dpop": jwt({"jti": n}, str(n), jwk={"x": who})},
+    "gateway": lambda who, n: {"x-goog-iap-jwt-assertion": jwt({"sub": who, "iat": n}, str(n))},
+    "gateway's tenant": lambda who, n: {
+        "x-amzn-oidc-data": jwt({"sub": "1", "tenant": who, "exp": n}, str(n), exp=n)
+    },
+}
+KEY_IDS_ELSEWHERE = {
     "hmac": filled(
         {"x-api-key": "WHO", "x-auth-timestamp": "TRY", "x-nonce": "TRY", "x-signature": "TRY"}
     ),
@@ -63,11 +76,7 @@ SIGNERS = {
     "signer beside its signature": filled(
         {"x-api-key": "app", "x-signature-user": "WHO", "x-signature": "t=TRY,v1=TRY"}
     ),
-    "dpop": lambda who, n: {"dpop": jwt({"jti": n}, str(n), jwk={"x": who})},
-    "gateway": lambda who, n: {"x-goog-iap-jwt-assertion": jwt({"sub": who, "iat": n}, str(n))},
-    "gateway's tenant": lambda who, n: {
-        "x-amzn-oidc-data": jwt({"sub": "1", "tenant": who, "exp": n}, str(n), exp=n)
-    },
+    "unknown parameter": filled({"x-client-id": "ios", "x-signature": "by=WHO,t=TRY,v1=TRY"}),
 }
 ROUTERS = {
     "forwarded": filled({"forwarded": 'for="[::TRY]";host=WHO.example;proto=https;sig=TRY'}),
@@ -90,6 +99,16 @@ async def test_a_signer_may_sign_anew_but_not_change(guard, key, signer):
     assert await outcomes(guard, key, sign("ann", 1), sign("ann", 2), sign("bob", 1)) == [201, 422]
 
 
+@pytest.mark.parametrize(("key", "repeat"), [(NATURAL_KEY, 422), (RANDOM_KEY, 201)])
+@pytest.mark.parametrize("signer", KEY_IDS_ELSEWHERE)
+async def test_a_signature_with_no_signer_may_change_only_with_a_random_key(
+    guard, key, repeat, signer
+):
+    sign = KEY_IDS_ELSEWHERE[signer]
+    tries = [sign("ann", 1), sign("ann", 2), sign("bob", 1), sign("ann", 1)]
+    assert await outcomes(guard, key, *tries) == [repeat, 422, 201]
+
+
 @pytest.mark.parametrize("router", ROUTERS)
 async def test_the_tenant_counts_in_a_header_that_also_changes(guard, router):
     tries = [ROUTERS[router](*facts) for facts in [("ann", 1), ("ann", 2), ("bob", 1)]]
@@ -103,6 +122,7 @@ async def test_the_tenant_counts_in_a_header_that_also_changes(guard, router):
         filled({"shop-signature": "t=1,v1=WHO", "cookie": "lang=en", "l5d-client-id": "ingress"}),
         filled({"x-signature": "WHO", "x-api-key": "shared"}),  # It has no time, so it repeats.
         filled({"signature-input": "a=();created=1", "signature": "a=:WHO:"}),
+        filled({"signature-input": 'a=();keyid="gateway", b=()', "signature": "a=:1:, b=:WHO:"}),
         filled({"authorization": 'Signature signature="WHO"'}),
         filled(
             {
@@ -139,13 +159,15 @@ TRANSPORT = """traceparent tracestate x-request-id x-b3-spanid x-datadog-trace-i
     x-envoy-attempt-count x-envoy-upstream-rq-timeout-ms x-stainless-retry-count amz-sdk-request
     x-azure-ref x-arr-log-id x-client-port x-cloud-trace-context fly-request-id x-vercel-id
     x-vercel-proxy-signature x-request-start fastly-ff user-agent accept-encoding postman-token
-    request-timeout-ms x-ms-client-request-id connection"""
+    request-timeout-ms x-ms-client-request-id connection x-customer-request-id
+    x-partner-correlation-id x-client-user-agent x-user-ip x-ssl-session-id"""
 
 
-async def test_what_proxies_and_sdks_add_to_each_try_does_not_count(guard):
+@pytest.mark.parametrize("key", [NATURAL_KEY, RANDOM_KEY])
+async def test_what_proxies_and_sdks_add_to_each_try_does_not_count(guard, key):
     names = TRANSPORT.split()
     tries = [dict.fromkeys(names, "5000"), dict.fromkeys(names, "6000"), {"cookie": "AWSALB=1"}]
-    assert await outcomes(guard, NATURAL_KEY, *tries) == [201, 201]
+    assert await outcomes(guard, key, *tries) == [201, 201]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +189,7 @@ async def test_a_host_counts_unless_it_is_a_replicas_address(guard, hosts, statu
         (f"stainless-python-retry-{RANDOM_KEY}", 201),
         ("01936b0e-7c1a-7d2e-8f3b-5a6c7d8e9f00", 201),
         (f"{RANDOM_KEY}-2026-12", 422),
+        (f"renew-plan-{RANDOM_KEY}", 422),
         (RANDOM_KEY.replace("-", ""), 422),
         (str(uuid.uuid5(uuid.NAMESPACE_URL, "invoice")), 422),
         (str(uuid.uuid3(uuid.NAMESPACE_URL, "invoice")), 422),
@@ -194,7 +217,8 @@ async def test_a_422_warns_of_the_first_request_and_advises_no_new_key(guard):
         assert b"new key" not in refusal
 
 
-PARSED = sorted({name for make in (SIGNERS | ROUTERS).values() for name in make("a", 1)})
+MAKERS = SIGNERS | KEY_IDS_ELSEWHERE | ROUTERS
+PARSED = sorted({name for make in MAKERS.values() for name in make("a", 1)})
 PIECES = [b'"', b"\\", b",", b";", b"=", b".", b" ", b"\xff", b"[", b"{", b"e30", b"Digest "]
 
 

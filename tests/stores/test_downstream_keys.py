@@ -41,6 +41,13 @@ async def test_a_rerun_sends_the_same_keys_from_any_worker(guard, shop, nested):
     assert len(set(first)) == len(URLS)
 
 
+@pytest.mark.parametrize(("key", "same"), [(RANDOM_KEY, True), ("invoice-7", False)])
+async def test_with_a_random_key_a_rerun_may_have_a_new_session_cookie(shop, key, same):
+    app = shop()
+    first, rerun = [await keys_sent(app, key, headers={"cookie": f"session={n}"}) for n in "12"]
+    assert (first == rerun) == same
+
+
 async def test_different_writes_never_share_a_key(shop):
     app, named = shop(), shop(caller_header="x-account")
     sent = [

@@ -14,9 +14,12 @@ from onbudget.server.header_syntax import name_of, split, without
 from onbudget.server.hosts import HOST_HEADERS, hosts, is_address
 from onbudget.server.signatures import without_signatures
 
-# Only with hyphens: one MD5 hash in 32 looks like a random UUID without them.
+# Only with hyphens: one MD5 hash in 32 looks like a random UUID without them. And only after an
+# SDK's prefix: after any other, the UUID may be the id of something that callers share.
 _RANDOM_KEY = re.compile(
-    r"(?<![\da-z])[\da-f]{8}-[\da-f]{4}-[47][\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}$", re.IGNORECASE
+    r"((stainless|stripe)-[a-z]+-retry-)?"
+    r"[\da-f]{8}-[\da-f]{4}-[47][\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}",
+    re.IGNORECASE,
 )
 _IDENTITY = re.compile(
     rb"auth|cookie|key|token|secret|session|passw|credential|jwt|signature|cert|tenant|user"
@@ -33,26 +36,33 @@ _COOKIE_VALUE = re.compile(rb"[^\s,]*")
 
 
 class Binding(NamedTuple):
-    """In three parts, since a redirect may change the first two."""
+    """In parts, since a redirect may change the first two, and a rerun the last."""
 
     url: list[bytes]
     """The URL as it was before a proxy rewrote it."""
     host: list[bytes]
     caller: list[bytes]
+    session: list[bytes]
+    """The cookies of a random key. The response that frees a key may also sign them anew."""
 
 
-UNBOUND = Binding([], [], [])
+UNBOUND = Binding([], [], [], [])
 
 
 def binding(scope: Scope, key: str) -> Binding:
-    headers = _lasting([(bytes(name), bytes(value)) for name, value in scope["headers"]])
-    if _RANDOM_KEY.search(key):
-        return Binding([], [], _lines([field for field in headers if _IDENTITY.search(field[0])]))
+    random_key = _RANDOM_KEY.fullmatch(key) is not None
+    headers = [(bytes(name), bytes(value)) for name, value in scope["headers"]]
+    headers = _lasting(without_signatures(headers, random_key=random_key))
+    if random_key:
+        session = [field for field in headers if field[0] == b"cookie"]
+        caller = [(name, v) for name, v in headers if name != b"cookie" and _IDENTITY.search(name)]
+        return Binding([], [], _lines(caller), _lines(session))
     return Binding(
         url=_lines([(name, url.rstrip(b"/")) for name, url in headers if name in _ORIGINAL_URL]),
         # A retry may go to another replica's address.
         host=_lines([(name, host.encode()) for name, host in hosts(scope) if not is_address(host)]),
         caller=_lines([field for field in headers if field[0] not in _ORIGINAL_URL]),
+        session=[],
     )
 
 
@@ -65,7 +75,7 @@ def _lasting(headers: list[Header]) -> list[Header]:
     """The headers, except for the hosts, without whatever changes between tries."""
     kept: list[Header] = []
     cookies = []
-    for name, value in without_signatures(headers):
+    for name, value in headers:
         if name == b"cookie":
             cookies += _cookies(value)
         elif name in (b"baggage", b"correlation-context"):
@@ -78,12 +88,10 @@ def _lasting(headers: list[Header]) -> list[Header]:
 
 
 def _is_transport(name: bytes) -> bool:
-    if name in transport_headers.NAMES:
+    if name in transport_headers.NAMES or name.endswith(transport_headers.SUFFIXES):
         return True
-    family = name.startswith(transport_headers.PREFIXES) or name.endswith(
-        transport_headers.SUFFIXES
-    )
-    return family and not _IDENTITY.search(name)  # Such as CloudFront-Viewer-Cert-Subject.
+    # A family may hold a credential, such as CloudFront-Viewer-Cert-Subject.
+    return name.startswith(transport_headers.PREFIXES) and not _IDENTITY.search(name)
 
 
 def _cookies(header: bytes) -> list[bytes]:

@@ -7,7 +7,7 @@ from enum import Enum
 
 from onbudget.core.wire import KEY_NAME
 from onbudget.server.asgi import Scope, header
-from onbudget.server.binding import UNBOUND, binding
+from onbudget.server.binding import Binding
 
 LONGEST_KEY = 255
 _QUOTED = re.compile(rb'"((?:[ !#-\[\]-~]|\\["\\])+)"')
@@ -82,15 +82,13 @@ class BodyDigest:
         self._length += len(content)
 
 
-def fingerprint(scope: Scope, body: BodyDigest, key: str, *, named: bool) -> bytes:
-    """If the app has `named` the caller, the key is that caller's own and no header matters."""
-    bound = UNBOUND if named else binding(scope, key)
+def fingerprint(scope: Scope, body: BodyDigest, key: str, bound: Binding) -> bytes:
     return (
         _VERSION
         + digest(scope["method"].encode(), body.result())
         + digest(*_path_and_query(scope), *bound.url)
         + digest(*bound.host)
-        + digest(key.encode(), *bound.caller)
+        + digest(key.encode(), *bound.caller, *bound.session)
     )
 
 

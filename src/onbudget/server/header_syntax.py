@@ -6,12 +6,12 @@ from collections.abc import Container
 # An unclosed quote runs to the end, so a match never fails and nothing is tried twice.
 _ITEM = {
     separators: re.compile(rb'(?:"(?:[^"\\]+|\\.)*"?|[^"%b]+)+' % separators, re.DOTALL)
-    for separators in (b",", b";", b",;")
+    for separators in (b",", b";", b",;", b",&")
 }
 
 
 def split(value: bytes, separators: bytes) -> list[bytes]:
-    """The items between commas, semicolons or both. A separator inside quotes does not count."""
+    """The items between any of the `separators`. One inside quotes does not count."""
     return [item for found in _ITEM[separators].findall(value) if (item := found.strip())]
 
 

@@ -13,6 +13,7 @@ from onbudget.core.settings import RequestSettings
 from onbudget.core.wire import KEY_NAME, READS
 from onbudget.server import redirects
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, forbid_retry, header
+from onbudget.server.binding import UNBOUND, binding
 from onbudget.server.budget import Budget
 from onbudget.server.callers import Callers
 from onbudget.server.fingerprint import (
@@ -73,29 +74,36 @@ class IdempotencyLayer:
         if content is None:
             return None
         keeper = self._store.keeper()
-        bid = _Bid(keeper, self._claim(scope, key, content), scope, body)
+        caller = self._callers.name(scope)
+        # If the app names the caller, the key is that caller's own and no header matters.
+        bound = binding(scope, key) if caller is None else UNBOUND
+        claim = _new_claim(scope, key, caller, fingerprint(scope, content, key, bound))
+        bid = _Bid(keeper, claim, scope, body)
         if record := await bid.claim_or_wait():
             return _stored_response(record)
         claim = bid.claim
         app_name = str(self._store.name).encode(errors="surrogatepass")
-        derived = DerivedKeys(digest(app_name, claim.id.encode(), claim.fingerprint))
+        lasting = claim.fingerprint
+        if bound.session:
+            lasting = fingerprint(scope, content, key, bound._replace(session=[]))
+        derived = DerivedKeys(digest(app_name, claim.id.encode(), lasting))
         recording = Recording(keeper, claim, self._settings, scope, Spool(self._spools))
         await recording.run(self._app, _receive_again(body, receive), send, derived)
         return None
 
-    def _claim(self, scope: Scope, key: str, content: BodyDigest) -> Claim:
-        name = self._callers.name(scope)  # It may be a credential, so only its hash is kept.
-        caller = name and digest(name.encode(errors="surrogatepass")).hex()
-        return Claim(
-            id=f"{caller or ''}:{key}",
-            token=secrets.token_hex(12),
-            fingerprint=fingerprint(scope, content, key, named=name is not None),
-            rerun=False,
-            key=key,
-            caller=caller,
-            request=f"{scope['method']} {scope['path'][:200]}".encode(errors="replace").decode(),
-            started=time.time(),
-        )
+
+def _new_claim(scope: Scope, key: str, name: str | None, fingerprint: bytes) -> Claim:
+    caller = name and digest(name.encode(errors="surrogatepass")).hex()  # It may be a credential.
+    return Claim(
+        id=f"{caller or ''}:{key}",
+        token=secrets.token_hex(12),
+        fingerprint=fingerprint,
+        rerun=False,
+        key=key,
+        caller=caller,
+        request=f"{scope['method']} {scope['path'][:200]}".encode(errors="replace").decode(),
+        started=time.time(),
+    )
 
 
 async def _read_body(scope: Scope, receive: Receive, body: Spool, most: int) -> BodyDigest | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onbudget.server.asgi import Header
-from onbudget.server.header_syntax import split, values_of, without
+from onbudget.server.header_syntax import name_of, split, values_of, without
 
 _SIGV4 = ({b"credential"}, {b"signature", b"signedheaders"})
 _CAVAGE = ({b"keyid", b"username"}, {b"signature", b"created", b"expires", b"headers"})
@@ -19,6 +19,7 @@ _SCHEMES = {
     b"aws4-hmac-sha256": _SIGV4,
     b"aws4-ecdsa-p256-sha256": _SIGV4,
     b"goog4-hmac-sha256": _SIGV4,
+    b"hmac-sha256": _SIGV4,  # Azure's has the same parameters.
     b"signature": _CAVAGE,
     b"hmac": _CAVAGE,
     b"hawk": _HAWK,
@@ -39,17 +40,19 @@ _LAMBDA_INVOCATION = frozenset(
     {"requestId", "extendedRequestId", "time", "timeEpoch", "requestTime", "requestTimeEpoch"}
     | {"sourceIp", "userAgent", "integrationLatency", "path", "protocol"}
 )
-_SIGNATURE = re.compile(rb"signature|hmac|-sign?$")
-_BARE_SIGNATURE = re.compile(rb"(signatures?|hmac|-sign?)(-(sha)?-?\d+|-v\d|-ed25519)?$")
-_FRESHNESS = re.compile(
+# For signatures in a header of their own, as webhooks have.
+_SIGNATURE_HEADER = re.compile(rb"(signatures?|hmac|-sign?)(-(sha)?-?\d+|-v\d|-ed25519)?$")
+_TIME_HEADER = re.compile(
     rb"(^date|timestamp|nonce|-ts|(request|signature|transmission)-(time|date))$"
 )
-_TIMED = re.compile(rb"(^|[,; ])(t|ts|timestamp|created)=")
-_KEY_ID = re.compile(rb"^authorization$|(api|access|app)-?key(-?id)?$|(key|client)-?id$")
+_KEY_ID_HEADER = re.compile(rb"^authorization$|(api|access|app)-?key(-?id)?$|(key|client)-?id$")
+_SIGNER = frozenset(b"keyid key_id kid u user username".split())
+_TIME = frozenset(b"t ts timestamp created expires nonce".split())
+_CHANGING = _TIME | frozenset(b"signature sig s v0 v1 v2 h1 sha256 hmac mac headers".split())
 
 
 def _parameters(value: bytes, signer: set[bytes], changing: set[bytes]) -> bytes:
-    items = split(value, b",")
+    items = split(value, b",&")
     return b",".join(sorted(without(items, changing))) if values_of(items, signer) else value
 
 
@@ -113,7 +116,6 @@ _REDUCERS: dict[bytes, Callable[[bytes], bytes]] = {
     b"authorization": _authorization,
     b"proxy-authorization": _authorization,
     b"x-forwarded-client-cert": _client_certificates,
-    b"signature": lambda value: _parameters(value, *_CAVAGE),
     b"signature-input": _signature_input,
     b"dpop": _proof_of_possession,
     b"x-amzn-request-context": _lambda_request,
@@ -127,27 +129,48 @@ _REDUCERS: dict[bytes, Callable[[bytes], bytes]] = {
 }
 
 
-def without_signatures(headers: list[Header]) -> list[Header]:
+def without_signatures(headers: list[Header], *, random_key: bool) -> list[Header]:
     """The headers, less what a signer or a gateway makes anew for each try."""
-    if signed := [value for name, value in headers if _SIGNATURE.search(name)]:
-        # With no time or nonce, a repeat has the same signature. It might as well be compared.
-        timed = any(map(_TIMED.search, signed)) or any(_FRESHNESS.search(n) for n, _ in headers)
-        headers = [field for field in headers if not _FRESHNESS.search(field[0])]
-        if timed and any(_names_a_key(*field) for field in headers):
-            headers = [(n, b"" if _is_bare_signature(n, v) else v) for n, v in headers]
+    if any(_SIGNATURE_HEADER.search(name) for name, _ in headers):
+        # A key id elsewhere may be a gateway's or a whole app's, with a secret for each user.
+        # Then only a key that no other user would choose makes it safe to ignore the signature.
+        trusted = random_key and any(map(_is_key_id, headers)) and any(map(_has_time, headers))
+        tied = _inputs_name_their_keys(headers)
+        headers = [
+            (name, _signature(value, trusted or (tied and name == b"signature")))
+            if _SIGNATURE_HEADER.search(name)
+            else (name, value)
+            for name, value in headers
+            if not _TIME_HEADER.search(name)
+        ]
     return [(name, _reduced(name, value)) for name, value in headers]
 
 
-def _names_a_key(name: bytes, value: bytes) -> bool:
-    if _SIGNATURE.search(name) and values_of(split(value, b",;"), {b"keyid"}):
-        return True
+def _signature(value: bytes, signer_is_elsewhere: bool) -> bytes:
+    items = split(value, b",;")
+    if values_of(items, _SIGNER) or (signer_is_elsewhere and values_of(items, _TIME)):
+        return b",".join(sorted(without(items, _CHANGING), key=name_of))
+    return b"" if signer_is_elsewhere else value
+
+
+def _inputs_name_their_keys(headers: list[Header]) -> bool:
+    """In RFC 9421, `Signature-Input` has an entry for each signature in `Signature`."""
+    entries = split(b",".join(v for name, v in headers if name == b"signature-input"), b",")
+    return bool(entries) and all(values_of(split(entry, b";"), {b"keyid"}) for entry in entries)
+
+
+def _is_key_id(field: Header) -> bool:
+    name, value = field
     # Linkerd's header names the last hop, which is often one gateway for all callers.
-    return bool(value and _KEY_ID.search(name)) and name != b"l5d-client-id"
+    return bool(value and _KEY_ID_HEADER.search(name)) and name != b"l5d-client-id"
 
 
-def _is_bare_signature(name: bytes, value: bytes) -> bool:
-    # The other headers of a scheme, such as X-Signature-Account, say who signed.
-    return bool(_BARE_SIGNATURE.search(name)) and not _names_a_key(name, value)
+def _has_time(field: Header) -> bool:
+    """With no time or nonce, a repeat has the same signature. It might as well be compared."""
+    name, value = field
+    if _SIGNATURE_HEADER.search(name):
+        return bool(values_of(split(value, b",;"), _TIME))
+    return bool(_TIME_HEADER.search(name))
 
 
 def _reduced(name: bytes, value: bytes) -> bytes:

@@ -33,7 +33,7 @@ _NAMES_BY_SOURCE = {
         x-forwarded-for x-forwarded-port x-forwarded-proto x-forwarded-protocol x-forwarded-scheme
         x-forwarded-server x-forwarded-ssl x-forwarded-tlsversion x-original-forwarded-for x-scheme
         x-real-ip x-real-port client-ip x-client-ip x-client-port x-cluster-client-ip true-client-ip
-        x-request-start x-queue-start x-unique-id x-varnish""",
+        x-request-start x-queue-start x-unique-id x-varnish x-ssl-session-id ssl-session-id""",
     "Envoy, Istio and Linkerd": """
         x-envoy-attempt-count x-envoy-decorator-operation x-envoy-downstream-service-node
         x-envoy-external-address x-envoy-force-trace x-envoy-hedge-on-per-try-timeout
@@ -76,7 +76,10 @@ PREFIXES = (
     *(b"x-envoy-upstream-", b"x-envoy-retriable-", b"x-heroku-queue-", b"fly-forwarded-"),
     *(b"cloudfront-viewer-", b"cloudfront-is-", b"cf-ip", b"x-vercel-ip-", b"x-vercel-internal-"),
 )
-SUFFIXES = (b"-request-id", b"-correlation-id", b"-trace-id", b"-retry-count", b"-timestamp")
+SUFFIXES = (
+    *(b"-request-id", b"-correlation-id", b"-trace-id", b"-span-id", b"-retry-count"),
+    *(b"-timestamp", b"-user-agent", b"-client-ip", b"-user-ip"),
+)
 
 COOKIES = re.compile(
     # A balancer's choice of replica.
