@@ -86,9 +86,9 @@ ROUTERS = {
 
 
 async def outcomes(guard, key, *tries):
-    app = guard(handler := Handler())
+    app = guard(Handler())
     answers = [await call(app, key=key, headers=headers) for headers in tries]
-    assert handler.runs == 1
+    assert [answer.status == 201 and not answer.replayed for answer in answers].count(True) == 1
     return [answer.status for answer in answers[1:]]
 
 

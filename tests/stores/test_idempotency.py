@@ -358,7 +358,7 @@ async def test_a_transaction_whose_thread_outlives_overrun_is_not_run_again(guar
     await asyncio.sleep(1.1)
     gate.set()
     await first
-    assert ((await call(app, key="k")).problem, runs) == ((500, "outcome_unknown"), [1])
+    assert ((await call(app, key="k")).replayed, runs) == (True, [1])
 
 
 async def test_an_inner_middleware_keeps_its_own_callers_apart(guard):
