@@ -55,6 +55,23 @@ def test_an_inherited_socket_and_readiness_under_a_root_path(spawn, as_stdin):
     assert ask(server, "/readyz")[0] == 503
 
 
+def test_two_projects_on_inherited_sockets_do_not_share_keys(spawn, tmp_path):
+    answers = []
+    for status in (201, 202):
+        (folder := tmp_path / str(status)).mkdir()
+        (folder / "shop.py").write_text(RELEASE % status)
+        with socket.create_server(("127.0.0.1", 0)) as sock:
+            server = spawn([*SERVE, "shop:app", "--fd=0"], folder=folder, stdin=sock).ready()
+        answers.append(ask(server, method="POST", **{"Idempotency-Key": "k"})[0])
+    assert answers == [201, 202]
+
+
+def test_routes_leave_out_the_script_name_of_a_wsgi_app(serve):
+    toml = '[routes."/about"]\nrate = 0.001\nburst = 1'
+    server = serve("tests.server.lifecycle:wsgi", toml=toml, env={"SCRIPT_NAME": "/shop"})
+    assert [ask(server, "/shop/about")[0] for _ in range(2)] == [200, 429]
+
+
 def test_an_env_file_feeds_the_app_and_the_server_and_sighup_reads_it_again(spawn, tmp_path):
     limit = "ONBUDGET_CALLER_RATE=0.001\nONBUDGET_CALLER_BURST=1\n"
     file = tmp_path / ".env"

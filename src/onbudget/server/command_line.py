@@ -80,6 +80,8 @@ def program() -> Target:
 
 def addresses() -> set[str]:
     """Those that are written there. Others become known with their first request."""
+    if _option("--fd") is not None:  # The inherited socket is used, whatever else is written.
+        return set()
     port = _option("--port", "-p") or ("8000" if server() == "onbudget" else "")
     host = _option("--host") or ""
     found = [("unix", path) for path in _options("--uds", "--unix-socket")]
