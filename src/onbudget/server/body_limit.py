@@ -5,13 +5,14 @@ higher limit, is not known until the app has routed the request.
 """
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from onbudget.server.asgi import Scope, header
+from onbudget.server.asgi import Message, Receive, Scope, header
 
 _LIMIT = "starlette.max_body_size"
+_COUNTER = "starlette._body_limit_responder"
+"""Private, but there is no public way to take back what it has counted."""
 
 
 def may_refuse(scope: Scope) -> bool:
@@ -23,34 +24,35 @@ def may_refuse(scope: Scope) -> bool:
     return header(scope, b"transfer-encoding") is not None
 
 
-@asynccontextmanager
-async def lifted(scope: Scope) -> AsyncIterator[None]:
-    """For reading a whole body before the app runs. Call `enforce` when the app asks for it."""
-    if (limit := scope.get(_LIMIT)) is None:
+@contextmanager
+def suspended(scope: Scope) -> Iterator[None]:
+    """For reading a whole body before the app runs. Give the app its body through `enforced`."""
+    if (counter := scope.get(_COUNTER)) is None:
         yield
         return
-    from starlette.exceptions import HTTPException
-
-    await _set(scope, math.inf)
+    limit, counter.max_body_size = counter.max_body_size, math.inf
     try:
         yield
     finally:
-        with suppress(HTTPException):  # It is too large unless the route allows more.
-            await _set(scope, limit)
+        counter.max_body_size, counter.total_size = limit, 0
 
 
-async def enforce(scope: Scope) -> None:
-    """Raises Starlette's own error if more was read than the route allows."""
-    if (limit := scope.get(_LIMIT)) is not None:
-        await _set(scope, limit)
+def enforced(scope: Scope, receive: Receive) -> Receive:
+    """`receive`, counted against the limit that holds when the app reads."""
+    if (counter := scope.get(_COUNTER)) is None:
+        return receive
 
-
-async def _set(scope: Scope, limit: Any) -> None:
-    """One of these middlewares inside another changes the limit, as a route's own does."""
     from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-    await RequestBodyLimitMiddleware(_nothing, limit)(scope, _nothing, _nothing)
+    async def counted() -> Message:
+        message = await receive()
+        counter.total_size += len(message.get("body", b""))
+        # One of these inside another checks the count, and raises Starlette's own error.
+        await RequestBodyLimitMiddleware(_nothing, counter.max_body_size)(scope, receive, _nothing)
+        return message
+
+    return counted
 
 
-async def _nothing(*_: object) -> Any:
-    return None
+async def _nothing(*_: object) -> None:
+    return

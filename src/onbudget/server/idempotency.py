@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from onbudget.core.derived_keys import DerivedKeys
 from onbudget.core.settings import RequestSettings
 from onbudget.core.wire import KEY_NAME, READS
-from onbudget.server import redirects
+from onbudget.server import body_limit, redirects
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, forbid_retry, header
 from onbudget.server.binding import UNBOUND, binding
 from onbudget.server.budget import Budget
@@ -70,7 +70,8 @@ class IdempotencyLayer:
         values = [value for name, value in scope["headers"] if name == KEY_NAME]
         if (key := read_key(values)) is None:
             raise Refusal("key_malformed" if values else "key_missing")
-        content = await _read_body(scope, receive, body, self._settings.max_keyed_request)
+        with body_limit.suspended(scope):
+            content = await _read_body(scope, receive, body, self._settings.max_keyed_request)
         if content is None:
             return None
         keeper = self._store.keeper()
@@ -88,7 +89,8 @@ class IdempotencyLayer:
             lasting = fingerprint(scope, content, key, bound._replace(session=[]))
         derived = DerivedKeys(digest(app_name, claim.id.encode(), lasting))
         recording = Recording(keeper, claim, self._settings, scope, Spool(self._spools))
-        await recording.run(self._app, _receive_again(body, receive), send, derived)
+        receive = body_limit.enforced(scope, _receive_again(body, receive))
+        await recording.run(self._app, receive, send, derived)
         return None
 
 
