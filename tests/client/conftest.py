@@ -125,3 +125,18 @@ def tls(tmp_path_factory):
     authority.configure_trust(client)
     authority.cert_pem.write_to_path(file := str(tmp_path_factory.mktemp("tls") / "ca.pem"))
     return SimpleNamespace(server=server, client=client, file=file, cert=certificate)
+
+
+@pytest.fixture(params=["async", "sync"])
+async def fetch(request):
+    """One request through a client of its own, made with `client` as its options."""
+
+    async def fetch(method, url, client=None, **options):
+        client = {"policy": onbudget.Policy(backoff=0.001)} | (client or {})
+        if request.param == "async":
+            async with onbudget.AsyncClient(**client) as session:
+                return await session.request(method, url, **options)
+        with onbudget.Client(**client) as session:
+            return session.request(method, url, **options)
+
+    return fetch

@@ -40,19 +40,6 @@ def headers_of(server, name):
     return [seen.headers[name] for seen in server.seen]
 
 
-@pytest.fixture(params=["async", "sync"])
-def fetch(request):
-    async def fetch(method, url, client=(), **options):
-        client = {"policy": QUICK, **dict(client)}
-        if request.param == "async":
-            async with AsyncClient(**client) as session:
-                return await session.request(method, url, **options)
-        with Client(**client) as session:
-            return session.request(method, url, **options)
-
-    return fetch
-
-
 async def test_each_attempt_is_signed_afresh_from_the_unsigned_request(connect, peer):
     server, nonces = peer(reply(503), reset, reply()), itertools.count()
 

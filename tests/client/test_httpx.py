@@ -21,21 +21,6 @@ from tests.peer import drip, free_port, hang, reply, reset
 QUICK = Policy(backoff=0.001)
 
 
-@pytest.fixture(params=["async", "sync"])
-async def fetch(request):
-    """One request through a client of its own, made with `client` as its options."""
-
-    async def fetch(method, url, client=None, **options):
-        client = {"policy": QUICK} | (client or {})
-        if request.param == "async":
-            async with AsyncClient(**client) as session:
-                return await session.request(method, url, **options)
-        with Client(**client) as session:
-            return session.request(method, url, **options)
-
-    return fetch
-
-
 @pytest.mark.parametrize(
     "body",
     [

@@ -21,6 +21,7 @@ from onbudget.core.attempt import Attempt
 from onbudget.core.call import SHORTEST_ATTEMPT, Call
 from onbudget.core.deadline import Interruption, current
 from onbudget.core.errors import ConfigError
+from onbudget.core.health import tell_breaker
 from onbudget.core.policy import Policy
 from onbudget.telemetry import metrics
 from onbudget.telemetry.providers import tracer_provider
@@ -105,7 +106,7 @@ def _leave_word(call: Call, work: Work[T], cancellation: asyncio.CancelledError)
             if attempt.failure is None:
                 call.cut(attempt, max(now, call.ends))
         call.ended_by = call.ended_by or "budget"
-        call.tell_breaker(now)
+        tell_breaker(call, now)
         vars(cancellation)["onbudget_error"] = work.own_error(call)
 
 

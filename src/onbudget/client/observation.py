@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from onbudget.client.work import Work
 from onbudget.core.attempt import Attempt
 from onbudget.core.call import Call
+from onbudget.core.endings import story
 from onbudget.telemetry import instrumentations, logs, metrics, propagation
 from onbudget.telemetry.metrics import Labels
 
@@ -123,7 +124,7 @@ def log_failure(call: Call, work: Work[Any]) -> None:
     if fields := logs.due(
         level, "call_failed", dependency=call.dependency.name, limit=call.ended_by
     ):
-        logs.write(level, call.story(work.subject(redacted=True)).replace("\n  ", " | "), fields)
+        logs.write(level, story(call, work.subject(redacted=True)).replace("\n  ", " | "), fields)
 
 
 def _owes_old_names(work: Work[Any]) -> bool:

@@ -9,6 +9,7 @@ from onbudget.core.alarms import alarms
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.call import Call
 from onbudget.core.deadline import Interruption, noted
+from onbudget.core.endings import story
 from onbudget.core.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class Work(ABC, Generic[T]):
 
     def explain(self, error: Exception, call: Call) -> Exception:
         """The error that the last attempt met, ready to be raised."""
-        error.add_note(call.story(self.subject()))
+        error.add_note(story(call, self.subject()))
         return error
 
     def own_error(self, call: Call) -> Error:
@@ -77,7 +78,7 @@ class Work(ABC, Generic[T]):
             "concurrency": self.errors.too_many,
             "pool": self.errors.pool_wait,
         }.get(limit, late)
-        return kind(call.story(self.subject()), limit=limit, attempts=call.attempts)
+        return kind(story(call, self.subject()), limit=limit, attempts=call.attempts)
 
     def needs_renewal(self) -> bool:
         """Whether `renew` has work to do before a further attempt."""

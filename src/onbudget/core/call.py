@@ -13,9 +13,10 @@ from typing import Literal, TypeAlias
 from onbudget.core.alarms import TICK, Clock
 from onbudget.core.attempt import Attempt, Failure
 from onbudget.core.breaker import Target
-from onbudget.core.deadline import RequestScope, current, current_request
+from onbudget.core.deadline import current, current_request
 from onbudget.core.dependency import Dependency
-from onbudget.core.durations import format_duration
+from onbudget.core.endings import Limit
+from onbudget.core.health import patience, tell_breaker
 from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT, Policy
 
 SHORTEST_ATTEMPT = 0.001
@@ -33,25 +34,7 @@ Repeat: TypeAlias = Literal["always", "keyed", "unsent", "never"]
 """When a call may be sent again: it is safe to; under a key that we made for it; only if it has
 not been sent; or not at all, since its body can be read but once."""
 
-Limit: TypeAlias = Literal[
-    "budget", "total", "ladder", "headers", "attempts", "quota", "breaker", "concurrency",
-    "pool", "write", "body", "told", "below",
-]  # fmt: skip
-
 _NO_MORE = ("told", "quota", "below")
-_ENDINGS: dict[Limit, str] = {
-    "ladder": "ran out of its ladder of timeouts",
-    "headers": "got no response headers in time",
-    "attempts": "failed on its last attempt",
-    "quota": "failed, and the retry quota is empty",
-    "breaker": "was stopped by the circuit breaker: the dependency has been failing every call",
-    "concurrency": "was not sent: max_concurrency calls are in flight already",
-    "pool": "found no free connection in the pool",
-    "write": "failed, and a write that may have been sent is repeated only under a key",
-    "body": "failed, and its body cannot be sent again",
-    "told": "failed, and the dependency said not to retry",
-    "below": "failed, and a call inside it was retried already or is not safe to repeat",
-}
 
 
 class Call:
@@ -156,15 +139,10 @@ class Call:
         elif (
             dependency.breaker.open
             and policy.breaker
-            and not dependency.breaker.admits(now, self.target, self._patience())
+            and not dependency.breaker.admits(now, self.target, patience(self))
         ):
             self.ended_by = "breaker"
         return self.ended_by is None
-
-    def _patience(self) -> float:
-        """The longest that this call can wait for an answer."""
-        ladder = sum(self.policy.timeouts or ()) or self.policy.header_timeout or math.inf
-        return min(self.ends - self.started, ladder, self.library_timeout)
 
     def opening_timeout(self, attempt: Attempt, written: float | None) -> float | None:
         """The limit on connecting or on TLS, for a step that starts now. The default applies only
@@ -293,7 +271,7 @@ class Call:
         if self.ends - resume < SHORTEST_ATTEMPT - TICK:
             return self.ends_by
         breaker = dependency.breaker
-        if breaker.open and self.policy.breaker and breaker.blocks(self.target, self._patience()):
+        if breaker.open and self.policy.breaker and breaker.blocks(self.target, patience(self)):
             return "breaker"
         earns = self.policy.retry_quota
         invited = failure is not None and failure.invited and earns > 0
@@ -333,42 +311,7 @@ class Call:
                 outer.writes -= 1
         if request := current_request():
             request.failed_at = request.clock()
-        self.tell_breaker(now)
-
-    def tell_breaker(self, now: float) -> None:
-        """Report what the last attempt of a failed call says about the dependency's health."""
-        last, breaker = self.attempts[-1] if self.attempts else None, self.dependency.breaker
-        if last is None or last.failure is None or not self.policy.breaker:
-            return
-        if not last.failure.counts:
-            if last.status is not None:  # It is up, if it can answer 429.
-                breaker.succeeded()
-            return
-        # The dependency knows our deadline, and may report it just before we do.
-        reported = last.status is not None and (
-            last.status == 504 or self.ends - now < (self.ends - last.started) / 10
-        )
-        if (reported or (last.cut and self.ended_by == "budget")) and self._was_hurried():
-            return
-        self.leave()
-        breaker.failed(
-            now,
-            self.target if last.failure.sent else None,
-            self._patience() if reported or last.failure.timed_out else math.inf,
-            others_in_flight=bool(self.dependency.in_flight),
-        )
-
-    def _was_hurried(self) -> bool:
-        """Whether a deadline left the call too little time to say anything of the dependency.
-
-        It had enough with most of its total, or with a fair part of this service's own budget.
-        """
-        given = self.ends - self.started
-        if self.ends_by != "budget" or given >= 0.75 * self.policy.call_limit:
-            return False
-        limit = self.limiting_scope
-        own = isinstance(limit, RequestScope) and not limit.shortened
-        return not (limit is not None and own and given >= limit.budget / 4)
+        tell_breaker(self, now)
 
     def leave(self) -> None:
         """The call is no longer in flight, however it ended."""
@@ -399,23 +342,6 @@ class Call:
         """
         retried = len(self.attempts) > 1 and self.ended_by not in (None, "budget", "pool")
         return retried or self.ended_by in _NO_MORE
-
-    def story(self, subject: str) -> str:
-        """Which limit ended the call, and what each attempt met."""
-        lines = [f"{subject} {self._ending()}."]
-        for attempt in self.attempts:
-            last_word = attempt.cut and attempt.ended + TICK >= self.ends
-            lines.append(f"  {attempt!r}{' (all that was left)' if last_word else ''}")
-        if len(lines) > 12:
-            lines[6:-5] = [f"  ... and {len(lines) - 11} more"]
-        return "\n".join(lines)
-
-    def _ending(self) -> str:
-        if self.ended_by == "budget" and self.limiting_scope is not None:
-            return f"ran out of its {format_duration(self.limiting_scope.budget)} budget"
-        if self.ended_by == "total":
-            return f"ran out of its total of {format_duration(self.policy.call_limit)}"
-        return _ENDINGS[self.ended_by or "attempts"]
 
 
 def _any_retried(calls: set[Call]) -> bool:

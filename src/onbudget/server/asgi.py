@@ -70,6 +70,11 @@ def header(scope: Scope, name: bytes) -> bytes | None:
     return None
 
 
+def has_body(scope: Scope) -> bool:
+    length = header(scope, b"content-length")
+    return length != b"0" if length else header(scope, b"transfer-encoding") is not None
+
+
 def forbid_retry(headers: Iterable[Header]) -> list[Header]:
     """The headers of a response, saying "do not retry" and nothing to the contrary."""
     hints = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")

@@ -1,114 +1,41 @@
-"""The budget layer. When the time is up the caller gets 504, and a read's handler is cancelled.
+"""One request's budget. When it ends the caller gets 504, and a read's handler is cancelled.
 A write's handler keeps running for `overrun` more."""
 
 import asyncio
 import contextvars
-import json
-import logging
 import math
 from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from onbudget.core import deadline
 from onbudget.core.alarms import TICK, Alarm
-from onbudget.core.attempt_record import fold_ids
 from onbudget.core.durations import format_duration
-from onbudget.core.settings import RequestSettings
-from onbudget.core.wire import INBOUND_DEADLINES, READS, read_deadline
+from onbudget.core.wire import READS
 from onbudget.server import body_limit
+from onbudget.server.advice import for_budget
 from onbudget.server.asgi import (
     VISIT,
-    App,
     Message,
     Receive,
     Scope,
     Send,
     Visit,
     discard,
+    has_body,
     header,
     send_problem,
 )
 from onbudget.server.cancelling import Handler, answer_nobody, hosts_a_task_group
 from onbudget.server.inbox import Inbox
-from onbudget.server.templates import route_template
 from onbudget.server.threads import stuck, waits_for_thread
-from onbudget.telemetry import logs
 
 WATCH_AFTER = 0.01
 """Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
 WATCH_WRITE_AFTER = 0.25
 """A write is watched only to learn whether callers are giving up, as they do in an overload."""
+_SMALL_BODY_DIGITS = 4
 CLEAN_UP = 1.0
 """A handler whose call has just failed is probably in a `finally` block. It gets this long."""
-
-
-class BudgetLayer:
-    def __init__(self, app: App, settings: RequestSettings) -> None:
-        self._app = app
-        self._settings = settings
-        self.has_cancel_points = False
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit: Visit = scope[VISIT]
-        if visit.outer is not None and visit.outer.budget is not None:
-            visit.outer.budget.stand_down()
-        own = visit.route.settings.budget
-        own = self._settings.budget if own is None else own
-        asked = math.inf
-        for name, value in scope["headers"]:
-            if name in INBOUND_DEADLINES:
-                asked = min(asked, read_deadline(name, value))
-        if own <= 0 or asked <= 0:
-            detail = "The deadline had passed before the request could start."
-            advice = _advice(scope, shortened=own > 0)
-            await send_problem(scope, send, 504, "deadline", detail, advice=advice)
-            return
-
-        visit.budget = budget = Budget(scope, receive, send, own, asked, self._settings.overrun)
-        if self.has_cancel_points:
-            budget.handler = None
-        token = deadline.current.set(budget.deadline)
-        try:
-            if not budget.is_read and _has_body(scope):
-                await budget.secure_body()
-            await self._app(scope, budget.receive, budget.send)
-        except asyncio.CancelledError:
-            if not budget.withdraw():
-                raise
-        except Exception as error:
-            if budget.lost_its_body:
-                _log_lost_body(error)
-            elif not budget.expired:
-                raise
-            else:  # The server would close the connection, which may serve another request by now.
-                logs.logger.exception("A handler failed after its caller had been given a 504.")
-        finally:
-            deadline.current.reset(token)
-            if answering := budget.close():
-                await answering
-
-
-def _has_body(scope: Scope) -> bool:
-    length = header(scope, b"content-length")
-    return length != b"0" if length else header(scope, b"transfer-encoding") is not None
-
-
-def _log_lost_body(error: Exception) -> None:
-    """The server would write a traceback for each, so callers that stall could fill the disk."""
-    if fields := logs.due(logging.WARNING, "body_incomplete", error=type(error).__name__):
-        message = f"A request's body broke off, and its handler raised {fields['error']}."
-        logs.write(logging.WARNING, message, fields)
-
-
-def _advice(scope: Scope, *, shortened: bool) -> str:
-    if shortened:
-        return "Its caller set that limit, with a deadline header."
-    route = scope[VISIT].route
-    if route.settings.budget is not None:
-        return f'To allow more, raise `budget` under [routes."{route.name}"].'
-    path = route_template(scope, None) or fold_ids(scope["path"])
-    name = json.dumps(route.name or f"{scope['method']} {path}")
-    return f"To allow more, raise `budget` under [server], or set it under [routes.{name}]."
 
 
 class Budget(Handler):
@@ -192,16 +119,9 @@ class Budget(Handler):
         return self._stopping is not None and not self._is_protected()
 
     @property
-    def ran_out(self) -> bool:
-        return self.deadline.left() < 0.01
-
-    @property
     def lost_its_body(self) -> bool:
         inbox = self._inbox
         return self.gave_up_at is not None and bool(inbox and inbox.gone and not inbox.body_read)
-
-    def advice(self) -> str:
-        return _advice(self._scope, shortened=self.deadline.shortened)
 
     async def secure_body(self) -> None:
         """A server drops the unread body of a caller that has left, which would stop a write at
@@ -211,7 +131,7 @@ class Budget(Handler):
             return
         # A small body is nearly always in the first message, which spares a task. The sender of
         # any other may be waiting for an early response.
-        if 0 < len(header(scope, b"content-length") or b"") <= 4:
+        if 0 < len(header(scope, b"content-length") or b"") <= _SMALL_BODY_DIGITS:
             inbox.put_back(await self.receive())
         if not inbox.body_read and self._watching is None:
             self._watching = self._spawn(self._watch())
@@ -309,8 +229,9 @@ class Budget(Handler):
             self._alarm = self._alarms.set(self.deadline.at + paused, self._ring)
             return
         self.gave_up_at = self.gave_up_at or now
+        advice = for_budget(self._scope, shortened=self.deadline.shortened)
         # The 504 has a task of its own, so that it is on time whatever the handler does.
-        self._answering = self._spawn(self._answer_504(self.advice()))
+        self._answering = self._spawn(self._answer_504(advice))
         if self.is_read:
             self._begin_stop()
         else:
@@ -319,7 +240,7 @@ class Budget(Handler):
     async def _answer_504(self, advice: str) -> None:
         detail = f"The request ran out of its {format_duration(self.deadline.budget)} budget."
         inbox = self._open_inbox()
-        owed = not self.is_read and _has_body(self._scope) and not inbox.body_read
+        owed = not self.is_read and has_body(self._scope) and not inbox.body_read
 
         async def send(message: Message) -> None:
             if owed and message["type"] == "http.response.body":

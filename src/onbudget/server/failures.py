@@ -4,8 +4,9 @@ import sys
 import time
 
 from onbudget.core.deadline import RequestScope, current_request
-from onbudget.core.errors import Error, causes, response_behind, status_for
+from onbudget.core.errors import causes, response_behind, status_for
 from onbudget.core.wire import retry_after
+from onbudget.server.advice import for_error
 from onbudget.server.asgi import (
     DO_NOT_RETRY,
     VISIT,
@@ -26,7 +27,6 @@ _PROBLEMS = {
     503: ("dependency_unavailable", "A dependency cannot be called at the moment."),
     504: ("deadline", "The request ran out of time."),
 }
-_SETTINGS = {"total": "total", "ladder": "timeouts", "headers": "header_timeout"}
 LONGEST_RETRY_AFTER = 86400.0
 _FRAMEWORKS = ("asgiref.", "django.", "flask.", "litestar.", "starlette.")
 
@@ -76,23 +76,11 @@ async def _answer(scope: Scope, send: Send, error: BaseException) -> None:
     wait = retry_after(response[1].get, time.time()) if response and status == 503 else None
     hint = _hint(scope[VISIT].budget.deadline)
     wait = None if wait is None else min(wait, LONGEST_RETRY_AFTER)
-    advice = _advice(scope, error) if status == 504 else ""
+    advice = for_error(scope, error) if status == 504 else ""
     reason, detail = _PROBLEMS[status]
     await send_problem(
         scope, send, status, reason, detail, retry_after=wait, headers=hint, advice=advice
     )
-
-
-def _advice(scope: Scope, error: BaseException) -> str:
-    """Which setting ended the request."""
-    limit = next((cause.limit for cause in causes(error) if isinstance(cause, Error)), None)
-    if limit == "budget" and scope[VISIT].budget.ran_out:
-        return str(scope[VISIT].budget.advice())
-    if limit == "budget":
-        return "A `deadline()` block in the handler ran out."
-    if setting := _SETTINGS.get(limit or ""):
-        return f"To give the call more time, raise `{setting}` in its policy."
-    return "A dependency timed out."
 
 
 def _hint(request: RequestScope) -> list[Header]:

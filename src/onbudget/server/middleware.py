@@ -11,7 +11,7 @@ from onbudget.core.schema import build, keys_of
 from onbudget.core.settings import RequestSettings, RouteSettings
 from onbudget.server import command_line, naming
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send, Visit
-from onbudget.server.budget import BudgetLayer
+from onbudget.server.budget_layer import BudgetLayer
 from onbudget.server.callers import Callers
 from onbudget.server.cancelling import add_cancel_points
 from onbudget.server.cors import Cors
