@@ -3,10 +3,12 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import anyio
 import httpx2
 import pytest
 from fastapi import Depends, FastAPI
 from litestar import Litestar, get
+from litestar.di import NamedDependency
 from starlette.applications import Starlette
 from starlette.middleware import Middleware as Layer
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -148,6 +150,61 @@ async def test_litestar_is_cancelled_once():
 
     await Caller(Middleware(Litestar([work]), budget=1))
     assert (resources.held, resources.events) == (0, ["cancelled"])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_every_generator_dependency_of_litestar_is_closed(count):
+    async def connection():
+        async with resources.hold():
+            yield 1
+
+    async def session():
+        async with resources.hold():
+            yield 2
+
+    async def plain():
+        return 2
+
+    @get("/", dependencies={"a": connection, "b": session if count == 2 else plain})
+    async def work(a: NamedDependency[int], b: NamedDependency[int]) -> None:
+        await resources.work()
+
+    resources = Resources()
+    call = await Caller(Middleware(Litestar([work]), budget=1))
+    assert (call.status, call.answered_at, resources.held) == (504, 1, 0)
+    assert resources.events == (["cancelled"] if count == 1 else [])
+
+
+@pytest.mark.parametrize("others", [0, 100])
+async def test_the_tasks_of_an_anyio_group_keep_their_clean_up(others):
+    async def child():
+        async with resources.hold():
+            await asyncio.sleep(2.005)
+
+    async def handler(request):
+        async with anyio.create_task_group() as group:
+            group.start_soon(child)
+        await resources.work()
+
+    resources, crowd = Resources(), asyncio.gather(*(asyncio.sleep(5) for _ in range(others)))
+    call = await Caller(Middleware(Starlette(routes=[Route("/", handler)]), budget=1))
+    assert (call.answered_at, resources.held, resources.events) == (1, 0, ["cancelled"])
+    await crowd
+
+
+async def test_a_detached_clean_up_that_has_begun_is_not_cut():
+    async def handler(request):
+        try:
+            await asyncio.sleep(0.9)
+        finally:
+            with detached():
+                await asyncio.sleep(3)
+                released.append(True)
+        return Response()
+
+    released = []
+    call = await Caller(Middleware(Starlette(routes=[Route("/", handler)]), budget=1))
+    assert (call.status, call.answered_at, released) == (504, 1, [True])
 
 
 @pytest.mark.parametrize("leaves", [True, False])

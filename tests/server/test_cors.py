@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
-from fastapi import FastAPI
-from flask import Flask, request
+from fastapi import FastAPI, Request, Response
+from flask import Flask
+from flask_cors import CORS
 from litestar import Litestar, get
 from litestar.config.cors import CORSConfig
 from starlette.middleware.cors import CORSMiddleware
@@ -15,6 +16,7 @@ from onbudget.server.wsgi import bridge
 from tests.server.asgi import Caller
 
 SHOP, ALLOWED = "https://shop.test", "access-control-allow-origin"
+PREFLIGHT = {"Origin": SHOP, "Access-Control-Request-Method": "GET"}
 EXPIRED = {"Request-Timeout-Ms": "0"}
 
 
@@ -41,14 +43,7 @@ def on_litestar():
 def on_flask():
     app = Flask(__name__)
     app.get("/")(lambda: "")
-
-    @app.after_request
-    def allow(response):
-        if request.origin == SHOP:
-            response.access_control_allow_origin = SHOP
-            response.access_control_allow_credentials = True
-        return response
-
+    CORS(app, origins=[SHOP], supports_credentials=True)
     return bridge(app)
 
 
@@ -69,11 +64,54 @@ async def test_a_refusal_is_readable_by_the_origins_that_the_app_allows(make, an
     assert ALLOWED not in stranger.headers
 
 
-async def test_preflights_spend_no_tokens():
-    app = Middleware(on_fastapi(), rate=0.001, burst=1)
-    preflight = {"Origin": SHOP, "Access-Control-Request-Method": "GET"}
-    assert [(await Caller(app, "OPTIONS", headers=preflight)).status for _ in "abc"] == [200] * 3
-    assert [(await Caller(app, "OPTIONS")).status for _ in "ab"] == [405, 429]
+async def test_an_app_with_no_cors_library_is_not_asked_and_its_answers_are_copied():
+    app, seen = FastAPI(), []
+
+    @app.api_route("/{path}", methods=["GET", "OPTIONS"])
+    async def view(request: Request):
+        seen.append(request.method)
+        return Response(headers={ALLOWED: SHOP})
+
+    app, late = Middleware(app), {"Origin": SHOP, **EXPIRED}
+    assert ALLOWED not in (await Caller(app, path="/a", headers=late)).headers
+    await Caller(app, path="/a", headers={"Origin": SHOP})
+    for path in ("/a", "/b"):
+        assert (await Caller(app, path=path, headers=late)).headers[ALLOWED] == SHOP
+    assert seen == ["GET"]
+
+
+@pytest.mark.parametrize("make", [on_fastapi, on_litestar, on_flask])
+async def test_preflights_spend_no_tokens(make):
+    app = Middleware(make(), rate=0.001, burst=1)
+    for _ in range(3):
+        assert (await Caller(app, "OPTIONS", headers=PREFLIGHT)).status in (200, 204)
+    assert [(await Caller(app)).status for _ in "ab"] == [200, 429]
+    for name in ("Cookie", "Authorization", "Content-Length"):
+        assert (await Caller(app, "OPTIONS", headers={**PREFLIGHT, name: "1"})).status == 429
+
+
+async def test_a_preflight_is_no_way_around_the_limit_of_a_view_that_takes_any_method():
+    app = FastAPI()
+    app.api_route("/", methods=["GET", "OPTIONS"])(lambda: "a dear answer")
+    app = Middleware(app, rate=0.001, burst=1)
+    calls = [await Caller(app, "OPTIONS", headers=PREFLIGHT) for _ in "abc"]
+    assert [call.status for call in calls] == [200, 200, 429]
+
+
+@pytest.mark.looptime
+async def test_a_full_server_answers_a_preflight_so_that_the_page_can_read_the_503():
+    app = on_fastapi()
+
+    @app.get("/slow")
+    async def wait():
+        await asyncio.sleep(0.5)
+
+    app = Middleware(app, max_concurrency=1)
+    slow = Caller(app, path="/slow")
+    await asyncio.sleep(0.1)
+    assert (await Caller(app, "OPTIONS", headers=PREFLIGHT)).status == 200
+    refused = await Caller(app, headers={"Origin": SHOP})
+    assert (refused.status, refused.headers[ALLOWED], (await slow).status) == (503, SHOP, 200)
 
 
 @pytest.mark.looptime

@@ -51,6 +51,20 @@ async def test_a_prefix_of_the_apps_own_or_of_the_servers(path):
     assert await twice(Middleware(on_fastapi(), routes=ONCE), path, root_path="/api") == [201, 429]
 
 
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter")
+@pytest.mark.parametrize("kept_in", ["other_asgi_app", "__wrapped__", None])
+async def test_the_prefix_of_an_app_in_a_wrapper(kept_in):
+    async def wrapper(scope, receive, send):
+        await inner(scope, receive, send)
+
+    inner, app = on_fastapi(root_path="/api"), Middleware(wrapper, routes=ONCE)
+    if kept_in:
+        setattr(wrapper, kept_in, inner)
+    else:
+        await Caller(app, path="/any")
+    assert await twice(app, "/api/login") == [201, 429]
+
+
 @pytest.mark.parametrize(
     ("make", "statuses"),
     [(on_fastapi, [404, 404]), (on_litestar, [201, 429]), (on_flask, [201, 429])],

@@ -25,7 +25,7 @@ from onbudget.server.asgi import (
     header,
     send_problem,
 )
-from onbudget.server.cancelling import Handler, answer_nobody, hosts_a_task_group
+from onbudget.server.cancelling import Handler, answer_nobody
 from onbudget.server.inbox import Inbox
 from onbudget.server.threads import stuck, waits_for_thread
 
@@ -295,8 +295,6 @@ class Budget(Handler):
             self._wake_listeners()
             return False
         if handler is None or not handler.can_be_cancelled_once(self._scope):
-            return False
-        if handler is self and hosts_a_task_group(self.task):
             return False
         self.stopped = True
         handler.strike()

@@ -6,18 +6,23 @@ outside each router, and a cancellation begins and ends there.
 """
 
 import asyncio
-import sys
 from collections.abc import Awaitable
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import anyio
 from starlette.routing import Router
 
-from onbudget.core.deadline import Interruption
+from onbudget.core.deadline import HOLD_POLL, Interruption
 from onbudget.core.errors import DeadlineExceeded
 from onbudget.server import frameworks
 from onbudget.server.asgi import VISIT, App, Message, Receive, Scope, Send
 
 _TASK_SPAWNING = ("starlette.middleware.base", "BaseHTTPMiddleware")
+_MANY_TASKS = 64
+_group_hosts: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[float, set[int | None]]] = (
+    WeakKeyDictionary()
+)
 
 
 class Handler(Interruption):
@@ -36,14 +41,15 @@ class Handler(Interruption):
         return self._send(message)
 
     def can_be_cancelled_once(self, scope: Scope) -> bool:
-        """Not if the request has gone on to an app whose own `CancelPoint` it has not reached."""
-        if self.answered or self.cancelled_by_others():
+        """Not if the request has gone on to an app whose own `CancelPoint` it has not reached, or
+        if the cancellation would be repeated or lost on its way to some clean-up."""
+        if self.answered or self.cancelled_by_others() or _has_litestar_clean_ups(scope):
             return False
         app = scope.get("app")
         if app is not self.app and frameworks.is_starlette(app):
             add_cancel_points(app)  # A wrapper may have hidden it from us until now.
             return False
-        return True
+        return not _hosts_a_task_group(self.task)
 
 
 class CancelPoint:
@@ -99,10 +105,25 @@ def _leads_to_a_point(app: Any) -> bool:
     return any(isinstance(layer, Router | CancelPoint) for layer in frameworks.layers(app))
 
 
-def hosts_a_task_group(task: asyncio.Task[Any]) -> bool:
-    """For an app that we cannot see into. It looks at every task, so most apps are spared it."""
-    if _TASK_SPAWNING[0] not in sys.modules:
-        return False
-    import anyio
+def _hosts_a_task_group(task: asyncio.Task[Any]) -> bool:
+    """Finding out means a look at every task, so among many of them one look serves for a while."""
+    loop = task.get_loop()
+    until, hosts = _group_hosts.get(loop, (0.0, set()))
+    if loop.time() >= until:
+        tasks = anyio.get_running_tasks()
+        hosts = {each.parent_id for each in tasks}
+        if len(tasks) > _MANY_TASKS:
+            _group_hosts[loop] = loop.time() + HOLD_POLL, hosts
+    return id(task) in hosts
 
-    return any(each.parent_id == id(task) for each in anyio.get_running_tasks())
+
+def _has_litestar_clean_ups(scope: Scope) -> bool:
+    """Litestar passes a cancellation to its first generator dependency, and skips the others."""
+    handler: Any = scope.get("route_handler")
+    if not frameworks.is_a(handler, "litestar.handlers.base", "BaseRouteHandler"):
+        return False
+    generators = sum(
+        each.has_sync_generator_dependency or each.has_async_generator_dependency
+        for each in handler.resolve_dependencies().values()
+    )
+    return bool(generators > 1)

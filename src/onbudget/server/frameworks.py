@@ -10,6 +10,8 @@ from typing import Any
 from starlette.routing import Host, Mount, Route, Router
 
 _DEEPEST = 64
+_WRAPPED = ("app", "other_asgi_app", "__wrapped__")
+"""Where a wrapper keeps its app: by convention, in Socket.IO, and after `functools.wraps`."""
 
 
 def is_a(part: object, module: str, name: str) -> bool:
@@ -22,16 +24,25 @@ def is_starlette(part: object) -> bool:
 
 
 def layers(app: Any) -> Iterator[Any]:
-    """`app` and what it wraps, down to a router. By convention a wrapper keeps that in `app`."""
+    """`app` and what it wraps, down to a router."""
     for _ in range(_DEEPEST):
         if app is None:
             return
         yield app
         if isinstance(app, Router):
             return
-        # Starlette makes its stack of middleware on its first call.
-        starlette = is_starlette(app)
-        app = (app.middleware_stack or app.router) if starlette else getattr(app, "app", None)
+        app = _wrapped_by(app)
+
+
+def _wrapped_by(app: Any) -> Any:
+    if is_starlette(app):  # It makes its stack of middleware on its first call.
+        return app.middleware_stack or app.router
+    if is_a(app, "channels.routing", "ProtocolTypeRouter"):
+        return app.application_mapping.get("http")
+    for name in _WRAPPED:
+        if (inner := getattr(app, name, None)) is not None:
+            return inner
+    return None
 
 
 def all_layers(app: Any, depth: int = 0) -> Iterator[Any]:
@@ -42,6 +53,12 @@ def all_layers(app: Any, depth: int = 0) -> Iterator[Any]:
             for route in layer.routes:
                 if isinstance(route, Mount | Host) or type(route) is Route:
                     yield from all_layers(route.app, depth + 1)
+
+
+def is_hidden(app: Any) -> bool:
+    """Whether there may be a Starlette app in `app` that `layers` does not find."""
+    *_, last = layers(app)
+    return not (isinstance(last, Router) or _is_django(last))
 
 
 def root_path(app: Any) -> str | None:

@@ -153,7 +153,7 @@ class Middleware:
         elif not (is_http and scope["path"].endswith(own) and paths.routed(scope) in own):
             route = self._routes.match(scope, paths)
             scope[VISIT] = visit = Visit(route, scope.get(VISIT), self._cors)
-            chain = self._websockets
+            chain, outer_app = self._websockets, scope.get("app")
             if is_http:
                 chain = self._observed if self._observed.wanted() else self._chain
             try:
@@ -162,6 +162,8 @@ class Middleware:
                 scope[VISIT] = outer = visit.outer
                 if outer is not None:
                     outer.refusal = visit.refusal
+                if paths.is_hidden and scope.get("app") is not outer_app:
+                    paths.learn_from(scope["app"])
         elif paths.routed(scope) == METRICS_PATH:
             await answer_scrape(scope, send, self.settings)
         elif self.settings.probes:

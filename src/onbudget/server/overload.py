@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+from collections.abc import Awaitable
 from functools import partial
 
 from onbudget.core.alarms import Alarms
@@ -33,11 +34,11 @@ class OverloadLayer:
         at_cap = self._running == self._settings.max_concurrency
         if at_cap or lane.running == route.max_concurrency:
             detail = "Too many requests are in progress."
-            await send_problem(scope, send, 503, "max_concurrency", detail)
+            await self._refuse(scope, receive, send, "max_concurrency", detail)
             return
         if self._settings.shedding and route.priority != "critical":
             if not self._admits(lane, route, visit):
-                await send_problem(scope, send, 503, "overloaded", "The server is overloaded.")
+                await self._refuse(scope, receive, send, "overloaded", "The server is overloaded.")
                 return
             lane.in_flight += 1
             visit.on_answer = partial(
@@ -52,6 +53,13 @@ class OverloadLayer:
             lane.running -= 1
             if visit.on_answer is not None and visit.budget is None:  # It had expired already.
                 lane.in_flight -= 1
+
+    def _refuse(
+        self, scope: Scope, receive: Receive, send: Send, reason: str, detail: str
+    ) -> Awaitable[None]:
+        if scope[VISIT].cors.is_free_preflight(scope):
+            return self._app(scope, receive, send)
+        return send_problem(scope, send, 503, reason, detail)
 
     def _admits(self, lane: Lane, route: RouteSettings, visit: Visit) -> bool:
         timers = visit.alarms

@@ -6,7 +6,6 @@ from onbudget.core.bucket import Bucket
 from onbudget.core.settings import Limits, RouteSettings
 from onbudget.server.asgi import VISIT, App, Receive, Scope, Send, send_problem
 from onbudget.server.callers import Callers
-from onbudget.server.cors import is_preflight
 from onbudget.stores.store import Store
 
 
@@ -31,9 +30,10 @@ class RateLimitLayer:
         }
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if is_preflight(scope):  # The browser sends it, and cannot show the page a refusal of it.
+        visit = scope[VISIT]
+        if visit.cors.is_free_preflight(scope):
             return self._app(scope, receive, send)
-        gate = self._gates[scope[VISIT].route.name]
+        gate = self._gates[visit.route.name]
         if gate.in_hand > 0:
             gate.in_hand -= 1
             return self._app(scope, receive, send)

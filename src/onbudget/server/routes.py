@@ -59,6 +59,11 @@ class Paths:
 
     def __init__(self, app: object) -> None:
         self._root, self._merges = frameworks.root_path(app), frameworks.merges_slashes(app)
+        self.is_hidden = frameworks.is_hidden(app)
+
+    def learn_from(self, app: object) -> None:
+        """`app` has put itself in the scope of a request, from behind a wrapper that hid it."""
+        self._root = self._root or frameworks.root_path(app)
 
     def routed(self, scope: Scope) -> str:
         """The path as the app's router sees it, less any trailing slash."""
