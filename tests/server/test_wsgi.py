@@ -136,6 +136,51 @@ def test_the_rest_of_the_wsgi_protocol(server):
         assert wire.file.read() == b"8\r\nwritten \r\n"  # With no last chunk.
 
 
+@pytest.mark.parametrize("path", ["/late?fails", "/late?text", "/stop"])
+def test_an_error_before_the_first_chunk_gives_500(server, path):
+    assert ask(server, request(f"GET {path}"))[0] == 500
+
+
+def test_a_generator_may_replace_its_head_until_its_first_chunk(server):
+    assert ask(server, request("GET /late")) == (500, b"error page")
+
+
+def test_the_environ_has_the_path_as_it_was_sent(server):
+    path = "/shop/any/caf%E9/%C3%A9%2Fb?q=%20"
+    seen = environ(server, path=path)
+    assert seen["PATH_INFO"] == "/any/caf\xe9/\xc3\xa9/b"
+    assert (seen["RAW_URI"], seen["SERVER_SOFTWARE"]) == (path, "onbudget")
+    assert environ(server, path="/any/%C3%A9")["PATH_INFO"] == "/any/\xc3\xa9"
+
+
+def test_the_file_wrapper_seeks_and_closes(server):
+    assert ask(server, request("GET /file", "Range: bytes=4-6")) == (206, b"456")
+    eventually(lambda: "file" in environ(server)["closed"])
+
+
+def test_a_body_is_made_to_fit_its_head(server):
+    with Wire(server) as wire:
+        for status in (204, 304, 200, 200):
+            wire.send(request(f"GET /framed?{status}"))
+            assert wire.head() == status
+            assert wire.headers["transfer-encoding"] is None
+            assert "never" not in wire.headers.get_all("date")
+            assert status != 200 or wire.body() == b"aba"
+
+
+def test_an_http_1_0_caller_gets_no_chunks(server):
+    with Wire(server, request("POST /plain HTTP/1.0", "Expect: 100-continue", body=b"a")) as wire:
+        assert (wire.head(), wire.headers["transfer-encoding"]) == (200, None)
+        assert wire.file.read() == b"written a|"
+    assert ask(server, request("GET /download/1 HTTP/1.0")) == (200, piece(0))
+
+
+def test_an_http_1_0_caller_can_tell_that_a_response_broke_off(server):
+    data = request("GET /plain/broken HTTP/1.0")
+    with Wire(server, data) as wire, pytest.raises(ConnectionResetError):
+        wire.file.read()
+
+
 def test_a_body_that_was_cut_short_does_not_reach_the_app(server):
     with Wire(server, request("POST /endless/cut", "Content-Length: 9") + b"abc") as wire:
         wire.sock.shutdown(socket.SHUT_WR)
@@ -157,6 +202,46 @@ async def test_the_wait_for_a_body_is_not_taken_from_the_budget():
     caller = await upload(app, (0, b"a"), (0.6, b"b"))
     assert (caller.status, caller.body) == (200, b"ab")
     assert float(caller.headers["budget-left"]) > 0
+
+
+async def test_the_wait_behind_a_large_upload_is_not_taken_from_the_budget(monkeypatch):
+    monkeypatch.setattr(wsgi_buffers, "MAX_BODY", 0)
+    app = onbudget.Middleware(bridge(echo, 4), budget=0.5, idempotency=False, shedding=False)
+    callers = await asyncio.gather(*[upload(app, (0, b"a"), (wait, b"b")) for wait in (0.7, 0.01)])
+    assert [(caller.status, caller.body) for caller in callers] == [(200, b"ab")] * 2
+
+
+async def test_an_event_stream_starts_before_its_first_event():
+    release = threading.Event()
+
+    def events(environ, start_response):
+        start_response("200 OK", [("Content-Type", "text/event-stream; charset=utf-8")])
+        release.wait(30)
+        yield b"data: 1\n\n"
+
+    caller = Caller(bridge(events))
+    try:
+        await asyncio.to_thread(eventually, lambda: caller.status == 200)
+    finally:
+        release.set()
+    assert (await caller).body == b"data: 1\n\n"
+
+
+async def test_endless_empty_chunks_stop_when_the_budget_ends():
+    release = threading.Event()
+
+    def silent(environ, start_response):
+        start_response("200 OK", [])
+        while not release.wait(0.05):
+            yield b""
+
+    caller = Caller(onbudget.Middleware(bridge(silent), budget=0.1, idempotency=False))
+    try:
+        await asyncio.to_thread(eventually, lambda: caller.status)
+        caller.leave()
+        await asyncio.to_thread(eventually, caller.task.done)
+    finally:
+        release.set()
 
 
 async def test_a_body_arrives_whole_when_the_buffers_are_full(monkeypatch):

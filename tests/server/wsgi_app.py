@@ -2,10 +2,12 @@
 
 import contextvars
 import hashlib
+import io
+import itertools
 import json
 import sys
 
-from flask import Flask, Response, request
+from flask import Flask, Response, request, send_file
 
 from onbudget.server.wsgi import bridge
 
@@ -54,6 +56,52 @@ def endless(name):
         closed.append(name)
 
 
+class Seeking(io.BytesIO):
+    def read(self, size):
+        assert self.tell() > 0, "A range was read from the start of the file."
+        return super().read(size)
+
+    def close(self):
+        closed.append("file")
+
+
+@flask.get("/file")
+def file():
+    assert "wsgi.file_wrapper" in request.environ
+    return send_file(Seeking(b"0123456789"), "text/plain")
+
+
+@flask.get("/any/<path:rest>")
+def anywhere(rest):
+    return environ()
+
+
+def late(environ, start_response):
+    """Goes wrong after `start_response`, but before its body."""
+    start_response("200 OK", [])
+    yield b""
+    if environ["QUERY_STRING"] == "text":
+        yield "not bytes"
+    try:
+        raise ValueError
+    except ValueError:
+        if environ["QUERY_STRING"] == "fails":
+            raise
+        start_response("500 Oops", [], sys.exc_info())
+    yield b"error page"
+
+
+def stop(environ, start_response):
+    next(iter(()))
+
+
+def framed(environ, start_response):
+    """Gives the status in the query, and headers that do not fit its body."""
+    headers = [("Transfer-Encoding", "chunked"), ("Content-Length", "3"), ("Date", "never")]
+    start_response(environ["QUERY_STRING"] + " Status", headers)
+    return itertools.repeat(b"ab")
+
+
 def plain(environ, start_response):
     """The parts of WSGI that Flask does not use."""
     write = start_response("200 OK", [])
@@ -70,7 +118,8 @@ def plain(environ, start_response):
 
 
 def both(environ, start_response):
-    return (plain if environ["PATH_INFO"].startswith("/plain") else flask)(environ, start_response)
+    apps = {"plain": plain, "late": late, "stop": stop, "framed": framed}
+    return apps.get(environ["PATH_INFO"].split("/")[1], flask)(environ, start_response)
 
 
 both.config = flask.config

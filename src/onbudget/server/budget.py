@@ -5,7 +5,7 @@ import asyncio
 import contextvars
 import math
 from collections.abc import Awaitable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from onbudget.core import deadline
 from onbudget.core.alarms import TICK, Alarm
@@ -28,6 +28,8 @@ from onbudget.server.asgi import (
 from onbudget.server.cancelling import Handler, answer_nobody
 from onbudget.server.inbox import Inbox
 from onbudget.server.threads import stuck, waits_for_thread
+
+T = TypeVar("T")
 
 WATCH_AFTER = 0.01
 """Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
@@ -141,7 +143,7 @@ class Budget(Handler):
         listening = inbox.body_delivered
         self._listeners += listening
         try:
-            message = await (inbox.get() if inbox.body_read else self._wait_for_body(inbox))
+            message = await (inbox.get() if inbox.body_read else self.off_the_clock(inbox.get()))
             if message["type"] == "http.disconnect":
                 self._caller_left()
                 if listening and not (self.is_read or self._complete):
@@ -153,13 +155,14 @@ class Budget(Handler):
         finally:
             self._listeners -= listening
 
-    async def _wait_for_body(self, inbox: Inbox) -> Message:
-        """The clock stands still while we wait for the caller. `read_timeout` bounds that."""
+    async def off_the_clock(self, wait: Awaitable[T]) -> T:
+        """The clock stands still while we wait for a body, be it this request's or that of an
+        upload ahead of it. `read_timeout` bounds that."""
         if self.gave_up_at is not None or self._waiting_since is not None:
-            return await inbox.get()
+            return await wait
         self._waiting_since = since = self._alarms.clock()
         try:
-            return await inbox.get()
+            return await wait
         finally:
             self._waiting_since = None
             waited = self._alarms.clock() - since

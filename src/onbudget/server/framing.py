@@ -13,7 +13,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from onbudget.server.asgi import Header, header, problem_body
-from onbudget.server.exchange import Exchange, ExpectingExchange
+from onbudget.server.exchange import Exchange, ExpectingExchange, Http10Exchange
 from onbudget.server.lingering import LingeringTransport
 from onbudget.telemetry import logs
 
@@ -192,7 +192,10 @@ class Framing(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         # uvicorn has no way to name another class for it.
-        cycle.__class__ = ExpectingExchange if cycle.waiting_for_100_continue else Exchange
+        if cycle.scope["http_version"] == "1.0":
+            cycle.__class__ = Http10Exchange
+        else:
+            cycle.__class__ = ExpectingExchange if cycle.waiting_for_100_continue else Exchange
         self._serving = cycle
         task = self.loop.create_task(cycle.run_asgi(app), context=self._context.copy())
         task.add_done_callback(self.tasks.discard)

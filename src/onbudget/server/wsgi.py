@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 from onbudget.core.deadline import remaining
 from onbudget.server.asgi import VISIT, Receive, Scope, Send
+from onbudget.server.budget import Budget
 from onbudget.server.refusals import Refusal
 from onbudget.server.threads import stuck
 from onbudget.server.wsgi_buffers import MAX_BODY, Buffers
+from onbudget.server.wsgi_files import FileWrapper
 from onbudget.server.wsgi_input import CallerGone, Input
 from onbudget.server.wsgi_output import Output
 
@@ -74,8 +77,12 @@ class Bridge:
                 environ.pop("HTTP_TRANSFER_ENCODING", None)
                 await self._run(environ, body, receive, send)
             else:
-                async with self._large_uploads:
+                budget, turn = _budget(environ), self._large_uploads.acquire()
+                await (budget.off_the_clock(turn) if budget else turn)
+                try:
                     await self._run(environ, body, receive, send)
+                finally:
+                    self._large_uploads.release()
         finally:
             body.abandon()
 
@@ -89,7 +96,7 @@ class Bridge:
         self, environ: dict[str, Any], body: Input | None, receive: Receive, send: Send
     ) -> None:
         output = Output(receive, send, body, self._buffers)
-        budget = visit.budget if (visit := environ["asgi.scope"].get(VISIT)) else None
+        budget = _budget(environ)
         run = contextvars.copy_context().run
         try:
             try:
@@ -108,8 +115,14 @@ class Bridge:
         try:
             with suppress(CallerGone):
                 output.run(_too_late if remaining() == 0 else self._app, environ)
+        except StopIteration as error:  # A future cannot carry it, and would never end.
+            raise RuntimeError("The app raised StopIteration.") from error
         finally:
             self._running.discard(budget)
+
+
+def _budget(environ: dict[str, Any]) -> Budget | None:
+    return visit.budget if (visit := environ["asgi.scope"].get(VISIT)) else None
 
 
 def _too_late(environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
@@ -120,16 +133,24 @@ def _too_late(environ: dict[str, Any], start_response: Callable[..., object]) ->
 
 
 def _environ(scope: Scope, script_name: str) -> dict[str, Any]:
-    path, script_name = scope["path"], script_name.rstrip("/")
+    script_name = script_name.rstrip("/").encode(errors="surrogateescape").decode("latin-1")
+    raw_path, query = scope.get("raw_path"), scope["query_string"].decode("latin-1")
+    if raw_path and "\ufffd" in scope["path"]:  # It stands for bytes that are not UTF-8.
+        path = unquote_to_bytes(raw_path).decode("latin-1")
+    else:
+        path = scope["path"].encode().decode("latin-1")
+    target = raw_path.decode("latin-1") if raw_path else quote(scope["path"])
     if (path + "/").startswith(script_name + "/"):
         path = path[len(script_name) :]
     host, port = scope.get("server") or ("localhost", 80)
     environ: dict[str, Any] = {
         "asgi.scope": scope,
         "REQUEST_METHOD": scope["method"],
-        "SCRIPT_NAME": script_name.encode(errors="surrogateescape").decode("latin-1"),
-        "PATH_INFO": path.encode().decode("latin-1"),
-        "QUERY_STRING": scope["query_string"].decode("latin-1"),
+        "SCRIPT_NAME": script_name,
+        "PATH_INFO": path,
+        "QUERY_STRING": query,
+        "RAW_URI": f"{target}?{query}" if query else target,
+        "SERVER_SOFTWARE": "onbudget",
         "SERVER_NAME": host,
         "SERVER_PORT": str(port or 0),
         "SERVER_PROTOCOL": "HTTP/" + scope["http_version"],
@@ -138,6 +159,7 @@ def _environ(scope: Scope, script_name: str) -> dict[str, Any]:
         "wsgi.url_scheme": scope["scheme"],
         "wsgi.input": io.BytesIO(),
         "wsgi.errors": sys.stderr,
+        "wsgi.file_wrapper": FileWrapper,
         "wsgi.multithread": True,
         "wsgi.multiprocess": True,
         "wsgi.run_once": False,

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeAlias
 
-from onbudget.server.asgi import Message, Receive, Send
+from onbudget.core.deadline import remaining
+from onbudget.server.asgi import Receive, Send
 from onbudget.server.wsgi_buffers import Buffer, Buffers
+from onbudget.server.wsgi_head import Head
 from onbudget.server.wsgi_input import CallerGone, Input
 
 ExcInfo: TypeAlias = tuple[type[BaseException], BaseException, TracebackType | None]
@@ -25,7 +27,8 @@ class Output:
     def __init__(self, receive: Receive, send: Send, body: Input | None, buffers: Buffers) -> None:
         self._receive, self._send, self._body, self._buffers = receive, send, body, buffers
         self._loop = asyncio.get_running_loop()
-        self._head: Message | None = None
+        self._head: Head | None = None
+        self._written = 0
         self._chunks: deque[bytes] = deque()
         self._buffer: Buffer | None = None
         """Holds what comes before `_chunks`."""
@@ -43,10 +46,13 @@ class Output:
         try:
             self._returned = True
             self._finite |= isinstance(response, list | tuple)
-            if self._head is not None:  # A stream's first chunk may be long in coming.
-                self._commit()
+            self._commit_event_stream()
             for chunk in response:
-                self._write(chunk)
+                # Once out of time, empty chunks go on too, so that an endless run of them stops.
+                if chunk or self._committed or remaining() == 0:
+                    self._write(chunk)
+                    if self._excess() > 0:
+                        break
             self._commit()
             self._whole = True
             self._loop.call_soon_threadsafe(self._news.set)
@@ -61,15 +67,22 @@ class Output:
             raise exc_info[1].with_traceback(exc_info[2])
         if self._committed:
             raise RuntimeError("The app called start_response after its response had started.")
-        fields = [
-            (name.strip().lower().encode("latin-1"), value.strip().encode("latin-1"))
-            for name, value in headers
-        ]
-        self._finite = any(name == b"content-length" for name, _ in fields)
-        self._head = {"type": "http.response.start", "status": int(status[:3]), "headers": fields}
+        self._head = Head(status, headers)
+        self._finite = self._head.length is not None
         if self._returned:
-            self._commit()
+            self._commit_event_stream()
         return self._write
+
+    def _commit_event_stream(self) -> None:
+        """Its first event may be long in coming. Any other head waits for the body to begin,
+        since until then the app may fail or give another head."""
+        if self._head is not None and self._head.is_event_stream:
+            self._commit()
+
+    def _excess(self) -> int:
+        """How much the app has written beyond the length that it gave."""
+        length = self._head.length if self._head else None
+        return 0 if length is None else self._written - length
 
     def _commit(self) -> None:
         if self._head is None:
@@ -79,15 +92,19 @@ class Output:
             self._loop.call_soon_threadsafe(self._news.set)
 
     def _write(self, chunk: bytes) -> None:
+        if type(chunk) is not bytes:  # An app may use a mutable chunk again.
+            chunk = bytes(memoryview(chunk))
         self._commit()
+        self._written += len(chunk)
+        if (excess := self._excess()) > 0:
+            chunk = chunk[:-excess]
         if self._ahead > WINDOW and not self._gone:
             asyncio.run_coroutine_threadsafe(self._make_room(), self._loop).result()
             self._ahead = 0
         if self._gone:
             raise CallerGone
         self._ahead += len(chunk) + _CHUNK_COST
-        # An app may use a mutable chunk again.
-        self._chunks.append(chunk if type(chunk) is bytes else bytes(memoryview(chunk)))
+        self._chunks.append(chunk)
         self._loop.call_soon_threadsafe(self._news.set)
 
     # On the event loop.
@@ -137,7 +154,7 @@ class Output:
             while not (self._committed or self._over):
                 await self._wait_for_news()
             if self._committed and self._head is not None:
-                await self._send(self._head)
+                await self._send(self._head.message)
                 await self._send_body()
         finally:
             self._stop_thread()
