@@ -110,17 +110,23 @@ def serve(
         max_requests=limit_max_requests or None,  # For gunicorn, 0 is no limit.
         max_requests_jitter=limit_max_requests_jitter,
     )
-    read = partial(_read, options, config, env_file, 1 if reload else workers, forwarded_allow_ips)
+
+    def read() -> "Service":
+        nonlocal config
+        if config is None and os.path.exists(DEFAULT_FILE):
+            config = Path(DEFAULT_FILE)  # If it goes missing, its limits must not go with it.
+        return _read(options, config, env_file, 1 if reload else workers, forwarded_allow_ips)
+
     service, changed = read(), None
     with ExitStack() as stack:
         sock = stack.enter_context(claim(host, port, uds, fd))
-        set_up_logging(options)
+        set_up_logging(service)
         if reload:
             from onbudget.server.file_watch import watch
 
-            settings = [Path(file).name for file in (config or DEFAULT_FILE, env_file) if file]
-            folders, include = reload_dir or [".", app_dir], [*settings, *(reload_include or ())]
-            changed = stack.enter_context(watch(folders, include, reload_exclude or ()))
+            settings = [Path(file) for file in (config or DEFAULT_FILE, env_file) if file]
+            folders, include = reload_dir or [".", app_dir], reload_include or ()
+            changed = stack.enter_context(watch(folders, include, reload_exclude or (), settings))
         raise typer.Exit(Supervisor(service, read, sock, changed).run())
 
 
@@ -135,7 +141,7 @@ def _read(
     from onbudget.config import load_if_present
     from onbudget.server.service import Service
 
-    options.tls()  # A bad certificate is reported once, and before the app starts.
+    options = options.with_files()
     with _variables_from(env_file) as added:
         settings = load_if_present(config)
         workers = workers or _web_concurrency()

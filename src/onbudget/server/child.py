@@ -1,10 +1,12 @@
 """A worker's process: how it begins, and the supervisor's handle on it."""
 
+import atexit
 import math
 import multiprocessing
 import os
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from multiprocessing import resource_tracker
@@ -14,8 +16,10 @@ from typing import NamedTuple
 from onbudget.core.errors import ConfigError
 from onbudget.server import signals
 from onbudget.server.control import SERVING, Control, Order
+from onbudget.server.custody import Custody
 from onbudget.server.log_setup import set_up_logging
 from onbudget.server.service import CLEAN_UP, RETIRE_LIMIT, Service
+from onbudget.stores import sharing
 from onbudget.telemetry.logs import logger
 
 CANNOT_START = 2
@@ -64,13 +68,15 @@ class Child:
         if self.process.pid is not None and self.process.is_alive():
             os.kill(self.process.pid, number)
 
-    def read_reports(self) -> None:
+    def read_reports(self, custody: Custody) -> None:
         try:
             while not self.pipe.closed and self.pipe.poll():
                 if (report := self.pipe.recv()) == SERVING:
                     self.has_served = True
                     if self.order is not Order.SERVE:  # It has requests to finish after all.
                         self._kill_at += self.service.stop_limit
+                elif isinstance(report, sharing.Shared):
+                    custody.take(report)
                 else:
                     self.complaint = report
                     logger.warning("Replacing worker %s: %s.", self.process.pid, report)
@@ -86,11 +92,24 @@ class Child:
 
 
 def _main(service: Service, sockets: Sockets, pipe: Pipe) -> None:
+    try:
+        _work(service, sockets, pipe)
+    finally:
+        # Python's own order. multiprocessing would first wait for the app's child processes, which
+        # end only when these two tell them to.
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+
+
+def _work(service: Service, sockets: Sockets, pipe: Pipe) -> None:
     control = Control(pipe)
+    sharing.listeners.append(control.report)
     os.environ.update(service.environment)
+    if sys.platform != "win32":
+        time.tzset()
     _undo_multiprocessing(sockets, pipe)
     try:
-        set_up_logging(service.options)
+        set_up_logging(service)
         # Only now, since the supervisor has no need of it, and libraries read variables on import.
         from onbudget.server.worker import Worker
 

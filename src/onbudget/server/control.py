@@ -10,9 +10,13 @@ from enum import IntEnum
 from multiprocessing.connection import Connection as Pipe
 from typing import NoReturn
 
+from onbudget.stores.sharing import Shared
+from onbudget.telemetry.logs import logger
+
 SERVING = "serving"
-"""A worker's first report. Any later one is the reason why it should be replaced."""
+"""A worker's first report. Any other text is the reason why it should be replaced."""
 _TICK = 0.1
+_LAST_WORDS = 0.5
 
 
 class Order(IntEnum):
@@ -26,6 +30,10 @@ class Order(IntEnum):
     STOP = 3
 
 
+class Routine(str):
+    """A reason for a replacement that can wait."""
+
+
 class Control:
     """Its thread takes orders even while the app blocks the main one, and ends the process when a
     stop takes longer than `time_to_stop`."""
@@ -33,6 +41,7 @@ class Control:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._stop_began = math.inf
+        self._complaint: str | None = None
         self.order = Order.SERVE
         self.time_to_stop = 0.0
         threading.Thread(target=self._watch, name="onbudget-control", daemon=True).start()
@@ -50,9 +59,16 @@ class Control:
         self.follow(Order.STOP)
         self.time_to_stop = time.monotonic() - self._stop_began + seconds
 
-    def report(self, text: str) -> None:
+    def report(self, news: str | Shared) -> None:
         with suppress(OSError):
-            self._pipe.send(text)
+            self._pipe.send(news)  # One short write, so any thread may do it.
+
+    def complain(self, reason: str) -> None:
+        """Ask to be replaced: once, and again if that can no longer wait."""
+        urgent = not isinstance(reason, Routine)
+        if self._complaint is None or (urgent and isinstance(self._complaint, Routine)):
+            self._complaint = reason
+            self.report(reason)
 
     def _watch(self) -> None:
         while time.monotonic() - self._stop_began < self.time_to_stop:
@@ -62,10 +78,17 @@ class Control:
             except (EOFError, OSError):  # The supervisor was killed.
                 self.follow(Order.STOP)
                 time.sleep(_TICK)
-        _exit()
+        _exit("The time to stop is over" if self.time_to_stop else "The app has not started")
 
 
-def _exit() -> NoReturn:
-    with suppress(Exception):
-        sys.stdout.flush()
+def _exit(why: str) -> NoReturn:
+    def last_words() -> None:
+        logger.warning("%s, so the worker exits without Python's clean-up, such as atexit.", why)
+        with suppress(Exception):
+            sys.stdout.flush()
+
+    with suppress(RuntimeError):  # In a thread, since whatever hangs may hold a log's lock.
+        thread = threading.Thread(target=last_words, daemon=True)
+        thread.start()
+        thread.join(_LAST_WORDS)
     os._exit(0)

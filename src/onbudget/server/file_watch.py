@@ -11,11 +11,14 @@ from uvicorn.supervisors import ChangeReload
 
 from onbudget.core.errors import ConfigError
 
+_POLL = 0.2
+
 
 @contextmanager
 def watch(
-    folders: Sequence[str], include: Sequence[str], exclude: Sequence[str]
+    folders: Sequence[str], include: Sequence[str], exclude: Sequence[str], settings: Sequence[Path]
 ) -> Iterator[SimpleQueue[Path]]:
+    """The files in `settings` are watched wherever they are."""
     for folder in folders:
         if not Path(folder).is_dir():
             raise ConfigError(f"Cannot watch {folder} for --reload: it is not a folder.")
@@ -44,10 +47,29 @@ def watch(
             for path in paths or ():
                 changed.put(path)
 
-    thread = threading.Thread(target=collect, name="onbudget-reload")
-    thread.start()
+    stamps = {file: _stamp(file) for file in settings}
+
+    def poll() -> None:
+        while not reloader.should_exit.wait(_POLL):
+            for file in settings:
+                if (stamp := _stamp(file)) != stamps[file]:
+                    stamps[file] = stamp
+                    changed.put(file)
+
+    threads = [threading.Thread(target=job, name="onbudget-reload") for job in (collect, poll)]
+    for thread in threads:
+        thread.start()
     try:
         yield changed
     finally:
         reloader.should_exit.set()
-        thread.join()
+        for thread in threads:
+            thread.join()
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    try:
+        status = file.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_mtime_ns, status.st_size

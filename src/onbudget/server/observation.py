@@ -25,6 +25,7 @@ from onbudget.server.asgi import (
 from onbudget.server.counting import Counting
 from onbudget.server.templates import route_template
 from onbudget.stores.folders import make_private
+from onbudget.stores.sharing import Shared, announce
 from onbudget.stores.store import store_root
 from onbudget.telemetry import instrumentations, logs, metrics, propagation
 from onbudget.telemetry.instrumentations import FASTAPI_RECORD
@@ -138,6 +139,7 @@ def open_tally(scope: Scope, settings: RequestSettings) -> "Tally | OSError":
         try:
             make_private(folder)
             _tally = Tally(folder)
+            announce(Shared("metrics", folder))
             metrics.sinks.append(_tally)
             metrics.record(metrics.DRAINING, 0, {})
         except OSError as error:

@@ -1,11 +1,15 @@
 """What `onbudget serve` runs, and the time that a worker has to stop."""
 
 import ssl
+import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
 
 from onbudget.core.errors import ConfigError
 from onbudget.core.settings import RouteSettings, ServerSettings
+from onbudget.telemetry.logs import logger
 
 CLEAN_UP = 1.0
 """How long cancelled requests get for their clean-up, and then threads to end."""
@@ -30,19 +34,50 @@ class Options:
     backlog: int
     max_requests: int | None
     max_requests_jitter: int
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """What the files above held when the supervisor accepted them."""
+
+    def with_files(self) -> Self:
+        """A bad certificate is reported here: once, and before the app starts."""
+        if self.certfile is not None:
+            _tls_context(self.certfile, self.keyfile)
+        files = {}
+        for flag, path in (
+            ("--ssl-certfile", self.certfile),
+            ("--ssl-keyfile", self.keyfile),
+            ("--log-config", self.log_config),
+        ):
+            try:
+                if path is not None:
+                    files[path] = Path(path).read_bytes()
+            except OSError as error:
+                raise ConfigError(f"Cannot use {path} as {flag}: {error.strerror}.") from None
+        return replace(self, files=files)
 
     def tls(self) -> ssl.SSLContext | None:
+        """From the files if they are good, since the certificate may have been renewed."""
         if self.certfile is None:
             return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            context.load_cert_chain(self.certfile, self.keyfile)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot use {self.certfile} for TLS: {error.strerror}. "
-                "--ssl-certfile and --ssl-keyfile take a certificate and its key, in PEM."
-            ) from None
-        return context
+            return _tls_context(self.certfile, self.keyfile)
+        except ConfigError as error:
+            logger.warning("Using the certificate that was read before. %s", error)
+        with tempfile.NamedTemporaryFile() as copy:  # The ssl module reads only files.
+            copy.write(b"\n".join(self.files[f] for f in (self.keyfile, self.certfile) if f))
+            copy.flush()
+            return _tls_context(copy.name, None)
+
+
+def _tls_context(certfile: str, keyfile: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certfile, keyfile)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot use {certfile} for TLS: {error.strerror}. "
+            "--ssl-certfile and --ssl-keyfile take a certificate and its key, in PEM."
+        ) from None
+    return context
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

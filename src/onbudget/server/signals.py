@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 
 def _named(*names: str) -> tuple[signal.Signals, ...]:
@@ -41,6 +42,20 @@ def blocked() -> Iterator[None]:
 
 def unblock() -> None:
     _set_blocked(FATAL, False)
+
+
+class Witness:
+    """Notes whether the handler that the app has set for SIGTERM has run."""
+
+    def __init__(self, ours: object) -> None:
+        self.has_run = False
+        if callable(handler := signal.getsignal(signal.SIGTERM)) and handler != ours:
+            self._handler = handler
+            signal.signal(signal.SIGTERM, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.has_run = True
+        self._handler(number, frame)
 
 
 def reset_in_forks(owner: object) -> None:

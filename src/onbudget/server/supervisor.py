@@ -1,7 +1,7 @@
 """Keep the right workers running, and turn signals into orders for them.
 
-The supervisor owns the socket and never imports the app, so any worker can be replaced by one with
-new code and settings. The new one always starts first, except under `--reload`.
+The supervisor owns the socket and does not import the app, so any worker can be replaced by one
+with new code and settings. The new one always starts first, except under `--reload`.
 """
 
 import os
@@ -11,6 +11,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from queue import SimpleQueue
@@ -18,7 +19,8 @@ from queue import SimpleQueue
 from onbudget.core.errors import ConfigError
 from onbudget.server import signals
 from onbudget.server.child import CANNOT_START, Child, Sockets
-from onbudget.server.control import Order
+from onbudget.server.control import Order, Routine
+from onbudget.server.custody import Custody
 from onbudget.server.log_setup import set_up_logging
 from onbudget.server.service import Service
 from onbudget.telemetry.logs import logger
@@ -30,6 +32,7 @@ LEAST_START_LIMIT = 60.0
 OVERLAP = 2.0
 """How long the next replacement waits for the last worker to end. This keeps the number of
 processes down, and yet one long request does not hold up a new limit."""
+LEAST_ROOM_TO_RETIRE = 2
 _TICK = 0.1
 
 
@@ -51,6 +54,7 @@ class Supervisor:
         movable = sys.platform != "win32" and service.options.certfile is None
         ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM) if movable else ()
         self._sockets = Sockets(sock, ends)
+        self._custody = Custody()
         self._children: list[Child] = []
         self._first: list[Child] = []
         self._signals: deque[signal.Signals] = deque()
@@ -84,6 +88,7 @@ class Supervisor:
         finally:
             signal.set_wakeup_fd(-1)
             self._stop(Order.STOP)
+            self._custody.close()
         return self._status
 
     def _step(self) -> None:
@@ -140,10 +145,13 @@ class Supervisor:
     def _reload(self) -> None:
         try:
             service = self._read()
-            set_up_logging(service.options)
+            set_up_logging(service)
         except ConfigError as error:
+            with suppress(ConfigError):  # A bad --log-config has closed the handlers of the last.
+                set_up_logging(self._wanted)
             logger.error("The workers keep their old settings. %s", error)
             return
+        self._stop_starting()
         if service.workers != self._wanted.workers:
             self._count = service.workers
         self._wanted, self._backoff, self._next_start = service, FIRST_BACKOFF, 0.0
@@ -153,9 +161,16 @@ class Supervisor:
             for child in self._children:
                 child.tell(Order.STOP)
 
+    def _stop_starting(self) -> None:
+        """A start that hangs must not hold up the release that mends it."""
+        for child in self._staying():
+            self._look_at(child)
+            if not child.has_served and child not in self._first:
+                child.tell(Order.STOP)
+
     def _look_at(self, child: Child) -> None:
         alive, was_starting = child.process.is_alive(), not child.has_served
-        child.read_reports()
+        child.read_reports(self._custody)
         child.kill_if_overdue()
         pid, age = child.process.pid, time.monotonic() - child.began
         if not alive:
@@ -201,10 +216,25 @@ class Supervisor:
     def _retire_surplus(self) -> None:
         """First those that ask for it, then those with old settings, then the oldest."""
         serving = self._serving()
-        serving.sort(key=lambda child: (child.complaint is None, child.service is self._wanted))
+        serving.sort(key=lambda child: (not self._is_due(child), child.service is self._wanted))
         for child in serving[: -self._count]:
             child.tell(Order.RETIRE)
             self._next_replacement = time.monotonic() + OVERLAP
+        for child in self._retiring()[: -2 * self._room_to_retire()]:
+            logger.warning("Too many old workers are left. Stopping worker %s.", child.process.pid)
+            child.tell(Order.STOP)
+
+    def _retiring(self) -> list[Child]:
+        return [child for child in self._children if child.order is Order.RETIRE]
+
+    def _room_to_retire(self) -> int:
+        """With this many old workers, routine replacements wait. Twice as many is the limit."""
+        return max(self._count, LEAST_ROOM_TO_RETIRE)
+
+    def _is_due(self, child: Child) -> bool:
+        if isinstance(child.complaint, Routine):
+            return len(self._retiring()) < self._room_to_retire()
+        return child.complaint is not None
 
     def _start_missing(self) -> None:
         """A gap is filled with settings that are known to work."""
@@ -219,7 +249,7 @@ class Supervisor:
         if len(serving) < len(self._children) and time.monotonic() < self._next_replacement:
             return
         # With settings that have failed to start, a worker that needs help would get none.
-        if any(child.complaint for child in serving):
+        if any(map(self._is_due, serving)):
             self._start(self._wanted if self._backoff == FIRST_BACKOFF else self._proven)
         elif any(child.service is not self._wanted for child in serving):
             self._start(self._wanted)

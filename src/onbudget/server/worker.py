@@ -23,7 +23,7 @@ from onbudget.server.apps import adapt, import_app
 from onbudget.server.asgi import App, Receive, Scope, Send
 from onbudget.server.child import Sockets
 from onbudget.server.connection import send_in_slices
-from onbudget.server.control import SERVING, Control, Order
+from onbudget.server.control import SERVING, Control, Order, Routine
 from onbudget.server.handover import Handover, MovableConnection
 from onbudget.server.listener import Listener
 from onbudget.server.middleware import GUARDED, Middleware
@@ -125,6 +125,7 @@ class Worker(uvicorn.Server):
             self.should_exit = True
             return
         self._control.time_to_stop = service.stop_limit
+        self._apps_handler = signals.Witness(ours=self._on_signal)
         try:
             await self._guard_app()
             gc.freeze()  # What was made at start-up stays, so the collector need not pause over it.
@@ -182,20 +183,21 @@ class Worker(uvicorn.Server):
 
     async def main_loop(self) -> None:
         def ordered() -> bool:
+            if self._control.order is Order.SERVE and (complaint := self._complaint()):
+                self._control.complain(complaint)
             return self._control.order is not Order.SERVE
 
-        await self._until(lambda: ordered() or bool(self._complaint()), every=0.1)
-        if not ordered() and (complaint := self._complaint()):
-            self._control.report(complaint)
         await self._until(ordered, every=0.1)
 
     def _complaint(self) -> str | None:
         """Why this worker should be replaced."""
         if pool := self._pools.used_up():
             return f"{pool} hang, long after their requests were given up"
+        if self._signalled or self.should_exit:
+            return self._signalled or "the app asked it to exit"
         if self.limit_max_requests and self.server_state.total_requests >= self.limit_max_requests:
-            return f"it has served {self.limit_max_requests} requests"
-        return self._signalled or ("the app asked it to exit" if self.should_exit else None)
+            return Routine(f"it has served {self.limit_max_requests} requests")
+        return None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.server_state.lame_duck = True  # From now on, each response closes its connection.
@@ -277,6 +279,8 @@ class Worker(uvicorn.Server):
         """Apps end their streams when uvicorn stops. They learn of it by patching `handle_exit`,
         by reading `should_exit`, or by a handler of their own for SIGTERM."""
         self.handle_exit(signal.SIGTERM, None)
+        if self._apps_handler.has_run:  # The whole group got the signal.
+            return
         if callable(handler := signal.getsignal(signal.SIGTERM)) and handler != self._on_signal:
             signal.raise_signal(signal.SIGTERM)
 

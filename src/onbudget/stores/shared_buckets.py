@@ -12,14 +12,15 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onbudget.core.alarms import Clock
 from onbudget.core.bucket import Bucket
 from onbudget.stores.folders import is_ours
 from onbudget.stores.protocol import log
+from onbudget.stores.sharing import Shared, announce
 
 if os.name == "posix":
     from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, lockf
@@ -72,6 +73,7 @@ class SharedBuckets:
             self._fd = _attach(file, content)
             self._detach = weakref.finalize(self, _detach, self._fd, file)
             memory = memoryview(mmap.mmap(self._fd, _SIZE))
+            announce(Shared("limits", file))
         except (OSError, ValueError) as error:
             log.error("Each worker keeps its own rate limits: %s: %s", file, error)
             memory = memoryview(bytearray(content))
@@ -174,6 +176,19 @@ def _attach(file: Path, content: bytes) -> int:
             os.close(fd)
             raise
         os.close(fd)
+
+
+@contextmanager
+def holding_table(file: Path) -> Iterator[None]:
+    """Keep a table that another process has open. This never waits for that process."""
+    fd = os.open(file, os.O_RDWR | os.O_NOFOLLOW)
+    try:
+        lockf(fd, LOCK_SH | LOCK_NB, 1, _PRESENCE)
+        if not os.fstat(fd).st_nlink:
+            raise FileNotFoundError("its last user has removed the table")
+        yield
+    finally:
+        _detach(fd, file)
 
 
 def _detach(fd: int, file: Path) -> None:

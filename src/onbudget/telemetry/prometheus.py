@@ -10,7 +10,9 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -113,6 +115,18 @@ class Tally:
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
         return file
+
+
+@contextmanager
+def holding_counts(folder: Path) -> Iterator[None]:
+    """Take a seat that counts nothing, so that the next worker does not start from zero."""
+    for _ in range(100):  # A worker that looks at the seat takes it for a moment.
+        if seat := _try_lock(folder / "supervisor.seat"):
+            with seat:
+                yield
+            return
+        time.sleep(0.002)
+    raise BlockingIOError(f"another server holds {folder}")
 
 
 def _try_lock(path: Path) -> IO[bytes] | None:
