@@ -211,15 +211,16 @@ async def test_the_wait_behind_a_large_upload_is_not_taken_from_the_budget(monke
     assert [(caller.status, caller.body) for caller in callers] == [(200, b"ab")] * 2
 
 
-async def test_an_event_stream_starts_before_its_first_event():
+@pytest.mark.parametrize(("kind", "budget"), [("event-stream; charset=utf-8", None), ("csv", 1)])
+async def test_a_stream_that_is_slow_to_begin_starts_without_its_first_chunk(kind, budget):
     release = threading.Event()
 
     def events(environ, start_response):
-        start_response("200 OK", [("Content-Type", "text/event-stream; charset=utf-8")])
+        start_response("200 OK", [("Content-Type", f"text/{kind}")])
         release.wait(30)
         yield b"data: 1\n\n"
 
-    caller = Caller(bridge(events))
+    caller = Caller(onbudget.Middleware(bridge(events), budget=budget, idempotency=False))
     try:
         await asyncio.to_thread(eventually, lambda: caller.status == 200)
     finally:

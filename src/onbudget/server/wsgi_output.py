@@ -1,6 +1,7 @@
 """A WSGI app's response, made in a thread and sent from the event loop at the caller's pace."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import TracebackType
@@ -28,6 +29,8 @@ class Output:
         self._receive, self._send, self._body, self._buffers = receive, send, body, buffers
         self._loop = asyncio.get_running_loop()
         self._head: Head | None = None
+        self._head_lock = threading.Lock()
+        self._head_due: asyncio.TimerHandle | None = None
         self._written = 0
         self._chunks: deque[bytes] = deque()
         self._buffer: Buffer | None = None
@@ -46,7 +49,7 @@ class Output:
         try:
             self._returned = True
             self._finite |= isinstance(response, list | tuple)
-            self._commit_event_stream()
+            self._plan_commit()
             for chunk in response:
                 # Once out of time, empty chunks go on too, so that an endless run of them stops.
                 if chunk or self._committed or remaining() == 0:
@@ -63,21 +66,26 @@ class Output:
     def _start_response(
         self, status: str, headers: list[tuple[str, str]], exc_info: ExcInfo | None = None
     ) -> Callable[[bytes], None]:
-        if exc_info and self._committed:
-            raise exc_info[1].with_traceback(exc_info[2])
-        if self._committed:
-            raise RuntimeError("The app called start_response after its response had started.")
-        self._head = Head(status, headers)
+        with self._head_lock:
+            if exc_info and self._committed:
+                raise exc_info[1].with_traceback(exc_info[2])
+            if self._committed:
+                raise RuntimeError("The app called start_response after its response had started.")
+            self._head = Head(status, headers)
         self._finite = self._head.length is not None
         if self._returned:
-            self._commit_event_stream()
+            self._plan_commit()
         return self._write
 
-    def _commit_event_stream(self) -> None:
-        """Its first event may be long in coming. Any other head waits for the body to begin,
-        since until then the app may fail or give another head."""
-        if self._head is not None and self._head.is_event_stream:
+    def _plan_commit(self) -> None:
+        """A head waits for the body to begin, since until then the app may fail or give another.
+        A stream's first chunk may be long in coming, though, and the budget must not cut it."""
+        if self._head is None:
+            return
+        if self._head.is_event_stream:
             self._commit()
+        elif not self._finite and (left := remaining()):
+            self._loop.call_soon_threadsafe(self._commit_later, left / 2)
 
     def _excess(self) -> int:
         """How much the app has written beyond the length that it gave."""
@@ -109,6 +117,15 @@ class Output:
 
     # On the event loop.
 
+    def _commit_later(self, delay: float) -> None:
+        if self._head_due is None and not self._gone:
+            self._head_due = self._loop.call_later(delay, self._commit_if_running)
+
+    def _commit_if_running(self) -> None:
+        with self._head_lock:
+            if not self._over:
+                self._commit()
+
     async def flush(self) -> None:
         """The thread has ended. Send the rest of what it made."""
         self._over = True
@@ -118,6 +135,8 @@ class Output:
     def close(self) -> None:
         self._stop_thread()
         self._sender.cancel()
+        if self._head_due is not None:
+            self._head_due.cancel()
         if self._watch is not None:
             self._watch.cancel()
         if self._buffer is not None:
