@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sse_starlette import EventSourceResponse
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
@@ -63,10 +64,26 @@ async def in_executor(request):
     return await asyncio.to_thread(in_anyio, request)
 
 
+async def in_background(request):
+    return JSONResponse(os.getpid(), background=BackgroundTask(in_anyio, request))
+
+
+def ticks(name):
+    """A stream that is healthy until that file exists, and then hangs."""
+    while not Path(name).exists():
+        yield b"."
+        time.sleep(0.01)
+    block_until("never")
+
+
 def wsgi(environ, start_response):
+    if environ["PATH_INFO"] == "/ticks":
+        start_response("200 OK", [])
+        return ticks("hang")
     if name := environ["QUERY_STRING"].removeprefix("until="):
         say("in a thread")
         block_until(name)
+        say("thread finished")
     start_response("200 OK", [])
     return [b'{"pid": %d}' % os.getpid()]
 
@@ -125,7 +142,7 @@ async def lifespan(app):
     say("ended")
 
 
-_HANDLERS = [about, in_anyio, in_executor, events, chunks, fork, read_stdin]
+_HANDLERS = [about, in_anyio, in_executor, in_background, events, chunks, fork, read_stdin]
 app = Starlette(
     routes=[Route(f"/{each.__name__}", each, methods=["GET", "POST"]) for each in _HANDLERS],
     lifespan=lifespan,

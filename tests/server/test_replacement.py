@@ -82,6 +82,19 @@ def test_a_moved_connection_may_stay_idle_and_one_with_a_stream_moves_later(serv
     assert answer(stream)[1]["pid"] == server.workers[1]
 
 
+def test_an_old_worker_finishes_a_download_and_closes_an_event_stream(serve, tmp_path):
+    server = serve(APP, toml='[server]\nshutdown_grace = "0s"')
+    download = begin(server, "/chunks?until=go").getresponse()
+    events = begin(server, "/events?until=never").getresponse()
+    server.signal(signal.SIGHUP)
+    server.says("Replaced by")
+    time.sleep(0.3)
+    (tmp_path / "go").touch()
+    assert download.read() == b"first"
+    eventually(lambda: has_ended(server.workers[0]))
+    events.close()
+
+
 def test_an_old_worker_keeps_an_idle_tls_connection_for_one_more_request(serve, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
@@ -160,12 +173,19 @@ budget = "1m"
 budget = "none"
 """
 EXECUTOR_SIZE = min(32, os.cpu_count() + 4)
+WSGI = "tests.server.lifecycle:wsgi"
+
+
+def still_serving(server):
+    """Waits for longer than a worker takes to find that a pool is used up."""
+    time.sleep(0.6)
+    return "Replacing" not in server.log
 
 
 @pytest.mark.parametrize(
     ("app", "path", "size", "pool"),
     [
-        ("tests.server.lifecycle:wsgi", "/wsgi", 2, "WSGI threads"),
+        (WSGI, "/wsgi", 2, "WSGI threads"),
         (APP, "/in_anyio", 2, "threads for sync handlers"),
         (APP, "/in_executor", EXECUTOR_SIZE, "threads of asyncio's default executor"),
     ],
@@ -177,24 +197,48 @@ def test_a_worker_is_replaced_once_hung_threads_fill_a_pool(serve, tmp_path, app
         writes = [begin(server, f"{path}?until=never", "POST") for _ in range(count)]
         assert [answer(write)[0] for write in writes] == [504] * count
 
-    def still_serving():
-        """A worker looks at its pools ten times a second."""
-        time.sleep(0.3)
-        return "Replacing" not in server.log
-
     assert ask(server, f"{path}?until=.")[0] == 200
     hang(size - 1)
     server.says("in a thread", size)
-    assert still_serving()
     without_budget = begin(server, f"{path}?until=go")
     server.says("in a thread", size + 1)
     hang(size)  # These only wait for a thread.
     assert server.log.count("in a thread") == size + 1
-    assert still_serving()
+    assert still_serving(server)
     (tmp_path / "go").touch()
     assert answer(without_budget)[0] == 200
 
     hang(1)
     server.says(f"all {size} {pool} hang")
-    eventually(lambda: has_ended(server.workers[0]))
+    server.says("Replaced by")
     assert ask(server)[1]["pid"] == server.workers[1]
+
+
+def test_an_old_worker_waits_for_a_slow_write_and_not_for_a_hung_read(serve, tmp_path):
+    server = serve(WSGI, toml=HASTY)
+    assert ask(server, "/a/read?until=never")[0] == 504
+    assert ask(server, "/write?until=go", "POST")[0] == 504
+    server.signal(signal.SIGHUP)
+    server.says("Replaced by")
+    time.sleep(0.5)
+    assert "cancelling" not in server.log
+    (tmp_path / "go").touch()
+    server.says("thread finished")
+    server.says("cancelling 1 requests")
+
+
+def test_background_tasks_use_up_a_pool_once_other_work_waits(serve):
+    server = serve(APP, "--threads", "1", toml=HASTY)
+    assert ask(server, "/in_background?until=never", "POST")[0] == 200
+    assert still_serving(server)
+    assert ask(server, "/in_anyio?until=.", "POST")[0] == 504
+    server.says("all 1 threads for sync handlers hang")
+
+
+def test_a_wsgi_stream_uses_up_a_pool_only_when_it_hangs(serve, tmp_path):
+    server = serve(WSGI, "--threads", "1", toml=HASTY)
+    with begin(server, "/ticks").getresponse():
+        assert ask(server, "/write", "POST")[0] == 504
+        assert still_serving(server)
+        (tmp_path / "hang").touch()
+        server.says("all 1 WSGI threads hang")

@@ -251,22 +251,3 @@ async def test_a_body_arrives_whole_when_the_buffers_are_full(monkeypatch):
     app = bridge(echo)
     assert (await upload(app, *[(0, b"%02d" % n) for n in range(5)])).body == b"0001020304"
     assert app._buffers.free == 4
-
-
-async def test_only_running_threads_count_as_stuck():
-    release = threading.Event()
-
-    def hang(environ, start_response):
-        release.wait(30)
-        return echo(environ, start_response)
-
-    pool = bridge(hang, 2)
-    app = onbudget.Middleware(pool, budget=0.3, overrun=0, idempotency=False, shedding=False)
-    callers = [Caller(app) for _ in range(4)]
-    try:
-        await asyncio.to_thread(eventually, lambda: all(each.status == 504 for each in callers))
-        await asyncio.to_thread(eventually, lambda: pool.stuck_threads() == 2)
-    finally:
-        release.set()
-    await asyncio.gather(*callers)
-    assert pool.stuck_threads() == 0

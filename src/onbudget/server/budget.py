@@ -27,7 +27,7 @@ from onbudget.server.asgi import (
 )
 from onbudget.server.cancelling import Handler, answer_nobody
 from onbudget.server.inbox import Inbox
-from onbudget.server.threads import stuck, waits_for_thread
+from onbudget.server.threads import waits_for_thread
 
 T = TypeVar("T")
 
@@ -38,6 +38,8 @@ WATCH_WRITE_AFTER = 0.25
 _SMALL_BODY_DIGITS = 4
 CLEAN_UP = 1.0
 """A handler whose call has just failed is probably in a `finally` block. It gets this long."""
+unanswered: dict["Budget", float] = {}
+"""The requests of this process whose handlers have yet to answer, and when each arrived."""
 
 
 class Budget(Handler):
@@ -110,11 +112,17 @@ class Budget(Handler):
         self._watching: asyncio.Task[None] | None = None
         watch = WATCH_AFTER if self.is_read else WATCH_WRITE_AFTER
         self._alarm: Alarm = timers.set(now + (watch if watch < budget else budget), self._ring)
+        unanswered[self] = now
 
     @property
     def expired(self) -> bool:
         """The caller has been given a 504, so the handler's own answer goes nowhere."""
         return self._answering is not None
+
+    @property
+    def overdue(self) -> bool:
+        """Its budget and its overrun are both spent, and it is not in a `detached()` block."""
+        return self.deadline.left() < -self._overrun and not deadline.is_held(self.deadline)
 
     @property
     def stop_is_due(self) -> bool:
@@ -199,11 +207,11 @@ class Budget(Handler):
         if not self._timing:
             return
         self._timing = False
+        del unanswered[self]
         self._alarms.cancel(self._alarm)
         if self._stopping is not None:
             self._stopping.cancel()
             self._stopping = None
-            stuck.discard(self)
         self.deadline.lift()
         if self._listeners:
             self._wake_listeners()
@@ -286,10 +294,7 @@ class Budget(Handler):
         handler = self.handler
         if handler is not None and waits_for_thread(handler.task):
             # Cancelling the wait would not stop the thread, but only free its slot too early.
-            if self._alarms.clock() >= (self.gave_up_at or math.inf) + self._overrun:
-                stuck.add(self)
             return False
-        stuck.discard(self)
         if self._is_protected():
             return False
         if self._listeners:

@@ -2,16 +2,32 @@
 
 import socket
 import struct
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
+from onbudget.server.asgi import Header
 
 
 class Exchange(RequestResponseCycle):
     """A body that has arrived whole is given to the app before the news that its caller left."""
 
     _body_given = False
+    _response_headers: Iterable[Header] = ()
+
+    @property
+    def sends_events(self) -> bool:
+        return not self.response_complete and any(
+            name.lower() == b"content-type" and value.lower().startswith(b"text/event-stream")
+            for name, value in self._response_headers
+        )
+
+    def send(self, message: Any) -> Awaitable[None]:  # type: ignore[override]
+        if not self.response_started:
+            self._response_headers = message.get("headers", ())
+        return RequestResponseCycle.send(self, message)
 
     async def receive(self) -> Any:
         message = await RequestResponseCycle.receive(self)

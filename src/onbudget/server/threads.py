@@ -3,10 +3,6 @@
 import asyncio
 from typing import Any
 
-stuck: set[object] = set()
-"""The requests of this process that still wait for a thread, `overrun` after their caller was given
-a 504 or left. The thread may be running, or the request may be in a pool's queue."""
-
 
 def waits_for_thread(task: asyncio.Task[Any]) -> bool:
     """Frameworks have no common way to say so, so look at what the task is waiting in.

@@ -21,9 +21,11 @@ from onbudget.server import signals
 from onbudget.server.address import url_of
 from onbudget.server.apps import adapt, import_app
 from onbudget.server.asgi import App, Receive, Scope, Send
+from onbudget.server.budget import unanswered
 from onbudget.server.child import Sockets
 from onbudget.server.connection import send_in_slices
 from onbudget.server.control import SERVING, Control, Order, Routine
+from onbudget.server.exchange import Exchange
 from onbudget.server.handover import Handover, MovableConnection
 from onbudget.server.listener import Listener
 from onbudget.server.middleware import GUARDED, Middleware
@@ -31,7 +33,6 @@ from onbudget.server.pools import Pools
 from onbudget.server.probes import PROBES, READINESS, answer_probe
 from onbudget.server.proxies import ProxyHeaders
 from onbudget.server.service import CLEAN_UP, RETIRE_LIMIT, Service
-from onbudget.server.threads import stuck
 from onbudget.server.wsgi import Bridge
 from onbudget.telemetry import metrics
 from onbudget.telemetry.logs import logger
@@ -191,8 +192,8 @@ class Worker(uvicorn.Server):
 
     def _complaint(self) -> str | None:
         """Why this worker should be replaced."""
-        if pool := self._pools.used_up():
-            return f"{pool} hang, long after their requests were given up"
+        if pool := self._pools.used_up(self._guard.settings):
+            return f"{pool} hang"
         if self._signalled or self.should_exit:
             return self._signalled or "the app asked it to exit"
         if self.limit_max_requests and self.server_state.total_requests >= self.limit_max_requests:
@@ -231,7 +232,9 @@ class Worker(uvicorn.Server):
             self._hand_over()
             connections = self.server_state.connections
             streams = sum(map(_is_streaming, connections))
-            busy = len(self.server_state.tasks) > streams + len(stuck)
+            # A write may be slow and not hung, so only reads are given up.
+            hung = sum(request.is_read and request.overdue for request in unanswered)
+            busy = len(self.server_state.tasks) > streams + hung
             return not (busy or self._listener.opening or len(connections) > streams)
 
         await self._until(lambda: self._control.stopping or only_streams_left(), RETIRE_LIMIT)
@@ -309,12 +312,11 @@ class Worker(uvicorn.Server):
 
 
 def _is_streaming(connection: object) -> bool:
-    """A WebSocket, or the response to a read that has begun and may have no end."""
+    """A WebSocket, or an event stream that answers a read. These may have no end."""
     if not isinstance(connection, MovableConnection):
         return True
     cycle = connection.cycle
-    sending = cycle and cycle.response_started and not cycle.response_complete
-    return bool(sending) and not _is_writing(connection)
+    return isinstance(cycle, Exchange) and cycle.sends_events and not _is_writing(connection)
 
 
 def _is_writing(connection: MovableConnection) -> bool:

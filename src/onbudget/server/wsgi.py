@@ -6,7 +6,6 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
@@ -14,8 +13,8 @@ from urllib.parse import quote, unquote_to_bytes
 from onbudget.core.deadline import remaining
 from onbudget.server.asgi import VISIT, Receive, Scope, Send
 from onbudget.server.budget import Budget
+from onbudget.server.executor import Executor
 from onbudget.server.refusals import Refusal
-from onbudget.server.threads import stuck
 from onbudget.server.wsgi_buffers import MAX_BODY, Buffers
 from onbudget.server.wsgi_files import FileWrapper
 from onbudget.server.wsgi_input import CallerGone, Input
@@ -34,18 +33,13 @@ class Bridge:
 
     def __init__(self, wsgi_app: Any, size: int) -> None:
         self._app = wsgi_app
-        self._threads = ThreadPoolExecutor(size, "WSGI")
+        self.threads = Executor(size, "WSGI")
         self._buffers = Buffers()
         self._large_uploads = asyncio.Semaphore(max(size // 4, 1))
         """For requests that start before their body has arrived, and so may wait in a thread."""
-        self._running: set[object] = set()
         self.script_name = os.environ.get("SCRIPT_NAME", "").rstrip("/")
         """A prefix that requests arrive with, as under gunicorn. Where a scope has no `root_path`,
         the server should set it to this before the middleware matches routes."""
-
-    def stuck_threads(self) -> int:
-        """How many threads still run a request that was given up `overrun` ago."""
-        return len(self._running & stuck)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -96,13 +90,12 @@ class Bridge:
         self, environ: dict[str, Any], body: Input | None, receive: Receive, send: Send
     ) -> None:
         output = Output(receive, send, body, self._buffers)
-        budget = _budget(environ)
         run = contextvars.copy_context().run
         try:
             try:
-                await asyncio.get_running_loop().run_in_executor(
-                    self._threads, run, self._in_thread, environ, output, budget
-                )
+                job = self.threads.submit(run, self._in_thread, environ, output)
+                self.threads.watch(job, output.progress)
+                await asyncio.wrap_future(job)
             except Exception:
                 await output.flush()
                 raise
@@ -110,15 +103,12 @@ class Bridge:
         finally:
             output.close()
 
-    def _in_thread(self, environ: dict[str, Any], output: Output, budget: object) -> None:
-        self._running.add(budget)
+    def _in_thread(self, environ: dict[str, Any], output: Output) -> None:
         try:
             with suppress(CallerGone):
                 output.run(_too_late if remaining() == 0 else self._app, environ)
         except StopIteration as error:  # A future cannot carry it, and would never end.
             raise RuntimeError("The app raised StopIteration.") from error
-        finally:
-            self._running.discard(budget)
 
 
 def _budget(environ: dict[str, Any]) -> Budget | None:

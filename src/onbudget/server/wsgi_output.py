@@ -35,7 +35,7 @@ class Output:
         self._chunks: deque[bytes] = deque()
         self._buffer: Buffer | None = None
         """Holds what comes before `_chunks`."""
-        self._ahead = 0
+        self._ahead = self._progress = 0
         self._returned = self._committed = self._finite = self._whole = False
         self._over = self._gone = False
         self._news, self._caught_up = asyncio.Event(), asyncio.Event()
@@ -111,11 +111,18 @@ class Output:
             self._ahead = 0
         if self._gone:
             raise CallerGone
+        self._progress += 1
         self._ahead += len(chunk) + _CHUNK_COST
         self._chunks.append(chunk)
         self._loop.call_soon_threadsafe(self._news.set)
 
     # On the event loop.
+
+    def progress(self) -> int:
+        """A number that grows while the app makes chunks, or its caller has some to read."""
+        if self._pending() and not self._gone:
+            self._progress += 1
+        return self._progress
 
     def _commit_later(self, delay: float) -> None:
         if self._head_due is None and not self._gone:
