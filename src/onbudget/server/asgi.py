@@ -75,6 +75,10 @@ def has_body(scope: Scope) -> bool:
     return length != b"0" if length else header(scope, b"transfer-encoding") is not None
 
 
+def is_event_stream(content_type: bytes) -> bool:
+    return content_type.lower().startswith(b"text/event-stream")
+
+
 def forbid_retry(headers: Iterable[Header]) -> list[Header]:
     """The headers of a response, saying "do not retry" and nothing to the contrary."""
     hints = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")

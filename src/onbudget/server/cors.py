@@ -17,7 +17,7 @@ from onbudget.core.alarms import clock
 from onbudget.server import frameworks
 from onbudget.server.asgi import VISIT, App, Header, Message, Scope, Send, has_body, header
 from onbudget.telemetry.instrumentations import suppressing
-from onbudget.telemetry.providers import meter_provider, tracer_provider
+from onbudget.telemetry.providers import has_provider
 
 REMEMBERED = 1024
 FRESH_FOR = 60.0
@@ -125,7 +125,7 @@ class Cors:
                 answered.set()
 
         try:
-            with suppressing(bool(tracer_provider() or meter_provider())):
+            with suppressing(has_provider()):
                 async with asyncio.timeout(FRESH_FOR):
                     await app(preflight, receive, send)
         except Exception:  # A browser would get no CORS headers from such an app either.

@@ -8,7 +8,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from onbudget.server.asgi import Header
+from onbudget.server.asgi import Header, is_event_stream
 
 
 class Exchange(RequestResponseCycle):
@@ -20,7 +20,7 @@ class Exchange(RequestResponseCycle):
     @property
     def sends_events(self) -> bool:
         return not self.response_complete and any(
-            name.lower() == b"content-type" and value.lower().startswith(b"text/event-stream")
+            name.lower() == b"content-type" and is_event_stream(value)
             for name, value in self._response_headers
         )
 

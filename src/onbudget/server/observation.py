@@ -29,7 +29,7 @@ from onbudget.stores.sharing import Shared, announce
 from onbudget.stores.store import store_root
 from onbudget.telemetry import instrumentations, logs, metrics, propagation
 from onbudget.telemetry.instrumentations import FASTAPI_RECORD
-from onbudget.telemetry.providers import meter_provider, tracer_provider
+from onbudget.telemetry.providers import has_provider, tracer_provider
 
 if TYPE_CHECKING:
     from onbudget.telemetry.prometheus import Tally
@@ -47,7 +47,7 @@ class ObservationLayer:
         self._always = settings.metrics or settings.access_log
 
     def wanted(self) -> bool:
-        return bool(self._always or metrics.sinks or meter_provider() or tracer_provider())
+        return bool(self._always or metrics.sinks or has_provider())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._settings.metrics:
@@ -55,7 +55,7 @@ class ObservationLayer:
         began, status, seconds = time.monotonic(), 499, None
         outer: Counting | None = scope.get(_COUNTING)
         inside_fastapi = FASTAPI_RECORD in scope
-        in_span = bool(tracer_provider() or meter_provider()) and propagation.in_a_request_span()
+        in_span = has_provider() and propagation.in_a_request_span()
         scope[_COUNTING] = counting = Counting(inside_fastapi, in_span)
         if in_span:
             receive, send = _in_this_context(receive, send)

@@ -3,10 +3,11 @@
 import asyncio
 import math
 import os
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from anyio.to_thread import current_default_thread_limiter
 
 from onbudget.core.alarms import clock
 from onbudget.core.deadline import current_request
@@ -26,7 +27,7 @@ class Pools:
         size = max(threads or 0, min(32, (os.cpu_count() or 1) + 4))
         asyncio.get_running_loop().set_default_executor(default := _Default(size, "asyncio"))
         if threads is not None:
-            _anyio_limiter().total_tokens = threads
+            current_default_thread_limiter().total_tokens = threads
         self._watches = [
             _Watch("threads of asyncio's default executor", default.full),
             _Watch("threads for sync handlers", _Anyio().full),
@@ -89,20 +90,14 @@ class _Anyio:
         self._queued: asyncio.Task[None] | None = None
 
     def full(self) -> Full | None:
-        if "anyio" not in sys.modules or (limiter := _anyio_limiter()).available_tokens > 0:
+        if (limiter := current_default_thread_limiter()).available_tokens > 0:
             return None
         if self._queued is None or self._queued.done():
             self._queued = asyncio.create_task(self._take_a_turn())
         state = limiter.statistics()
         jobs = frozenset([*state.borrowers, self._queued])
-        return Full(state.total_tokens, jobs, has_queue=state.tasks_waiting > 1)
+        return Full(int(state.total_tokens), jobs, has_queue=state.tasks_waiting > 1)
 
     async def _take_a_turn(self) -> None:
-        async with _anyio_limiter():
+        async with current_default_thread_limiter():
             pass
-
-
-def _anyio_limiter() -> Any:
-    from anyio.to_thread import current_default_thread_limiter
-
-    return current_default_thread_limiter()

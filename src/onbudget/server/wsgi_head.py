@@ -1,6 +1,6 @@
 """What a WSGI app gives to `start_response`, as the start of an ASGI response."""
 
-from onbudget.server.asgi import Message
+from onbudget.server.asgi import Message, is_event_stream
 
 _THE_SERVERS = (b"date", b"transfer-encoding")
 
@@ -22,7 +22,7 @@ class Head:
                     continue
                 self.length = int(value)
             elif name == b"content-type":
-                self.is_event_stream = value.lower().startswith(b"text/event-stream")
+                self.is_event_stream = is_event_stream(value)
             elif name in _THE_SERVERS:
                 continue
             fields.append((name, value))

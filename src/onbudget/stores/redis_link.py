@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -37,6 +38,11 @@ def check_url(url: str) -> None:
         )
 
 
+@cache
+def _digest(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+
+
 class Link:
     """Blocks, so it is used from threads. There no command can be cancelled half way.
 
@@ -63,10 +69,9 @@ class Link:
         return self._run(script, len(keys), *keys, *arguments)
 
     def _run(self, script: str, *arguments: bytes | str | float) -> Any:
-        digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
         with self.connected() as client:
             try:
-                return client.evalsha(digest, *arguments)
+                return client.evalsha(_digest(script), *arguments)
             except NoScriptError:
                 return client.eval(script, *arguments)
 

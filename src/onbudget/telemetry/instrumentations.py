@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from onbudget.telemetry.metrics import SERVER_DURATION
-from onbudget.telemetry.providers import meter_provider, tracer_provider
+from onbudget.telemetry.providers import has_provider, meter_provider
 
 FASTAPI_RECORD = "fastapi.telemetry"
 """In the ASGI scope while FastAPI's own telemetry observes a request. `None` if it is excluded."""
@@ -27,7 +27,7 @@ def is_replaced(modules: tuple[str, ...]) -> bool:
     """Whether we report in place of a client's instrumentation, which is in one of `modules`."""
     for module in modules:
         if module in sys.modules:
-            return bool(tracer_provider() or meter_provider())
+            return has_provider()
     return False
 
 
@@ -57,7 +57,7 @@ def _suppression(value: object) -> Iterator[None]:
 
 def is_suppressed() -> bool:
     """Whether the app wants no HTTP call reported here. An exporter asks that for its own calls."""
-    if not (tracer_provider() or meter_provider()):
+    if not has_provider():
         return False
     from opentelemetry import context
 

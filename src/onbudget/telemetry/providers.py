@@ -16,3 +16,8 @@ def tracer_provider() -> Any:
 def meter_provider() -> Any:
     api = sys.modules.get("opentelemetry.metrics._internal")
     return api and getattr(api, "_METER_PROVIDER", None)
+
+
+def has_provider() -> bool:
+    """Whether the app has set OpenTelemetry up, for traces or for metrics."""
+    return bool(tracer_provider() or meter_provider())

@@ -201,8 +201,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         request: Any = requests.PreparedRequest.__new__(type(self._request))
         vars(request).update(vars(self._request), headers=self._request.headers.copy())
         self.stamp(request.headers, attempt)
-        if self._start is not None and seekable(request.body):
-            request.body.seek(self._start)
+        self._rewind(request.body)
         token, room = flight.set((self.call, attempt)), None
         hook = before_sending.set(partial(self._follow_adapter, request, attempt))
         try:
@@ -224,6 +223,10 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
             flight.reset(token)
             if room is not None:
                 room.put(None)
+
+    def _rewind(self, body: Any) -> None:
+        if self._start is not None and seekable(body):
+            body.seek(self._start)
 
     def _time_left(self, attempt: Attempt) -> Any:
         timeout = self._options.get("timeout")
@@ -247,8 +250,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         return self.journey.auth is not None and self.journey.auth.signs(self._request)
 
     def renew(self) -> None:
-        if self._start is not None and seekable(self._request.body):
-            self._request.body.seek(self._start)  # A signature may cover the body.
+        self._rewind(self._request.body)  # A signature may cover the body.
         self._request = self.journey.auth.sign_again(self._request)
 
     def discard(self, result: requests.Response) -> None:
