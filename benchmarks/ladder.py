@@ -14,7 +14,7 @@ import onbudget
 from onbudget import planner
 from onbudget.lab.drill import run_drill
 from onbudget.lab.report import sections
-from onbudget.planner.terminal import show
+from onbudget.terminal import show
 
 RATE = 200
 SCENARIO = planner.build_scenario(

@@ -65,10 +65,10 @@ def measure(path):
 
 
 def draw(log, path):
+    from onbudget.planner.logs.advice import advise
+    from onbudget.planner.logs.log import read_traffic
+    from onbudget.planner.report.charts import picture
     from onbudget.planner.slo import parse_slo
-    from onbudget.planner.traffic.advice import advise
-    from onbudget.planner.traffic.charts import picture
-    from onbudget.planner.traffic.log import read_traffic
 
     write_log(log, "csv", 20_000)
     EXAMPLE.write_bytes(gzip.compress(log.read_bytes(), mtime=0))

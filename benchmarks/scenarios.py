@@ -30,7 +30,7 @@ from hedge.transport import HedgedHttpxTransport
 
 import onbudget
 from onbudget import planner
-from onbudget.core.wire import retried_status
+from onbudget.http.semantics import retried_status
 from onbudget.lab.deck import deal
 from onbudget.lab.drill import judge, take_sample
 from onbudget.planner.evaluation import evaluate, meets, policy_for

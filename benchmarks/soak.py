@@ -27,8 +27,8 @@ from starlette.routing import Route
 from onbudget.lab.load import allow_many_sockets, open_loop, steady
 from onbudget.lab.processes import Server, run_interruptibly
 from onbudget.lab.raw import RawCaller
-from onbudget.stores.redis_keys import LEASE
-from tests.stores.redis_server import RedisServer
+from onbudget.middleware.idempotency.stores.redis_keys import LEASE
+from tests.middleware.redis_server import RedisServer
 
 RATE = 200
 

@@ -20,14 +20,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from onbudget import Middleware
-from onbudget.core.bucket import Bucket
 from onbudget.lab.load import open_loop, percentile, steady
 from onbudget.lab.processes import Server, run_interruptibly
 from onbudget.lab.raw import RawCaller
-from onbudget.stores.shared_buckets import shared_buckets
-from onbudget.stores.sqlite_keys import FILE
-from tests.stores.calls import call
-from tests.stores.redis_server import RedisServer
+from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
+from onbudget.middleware.ratelimit.bucket import Bucket
+from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
+from tests.middleware.calls import call
+from tests.middleware.redis_server import RedisServer
 
 RATE, BURST, SECONDS = 200, 400, 5
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import onbudget
-from onbudget.core.schema import keys_of
-from onbudget.core.settings import RouteSettings, ServerSettings
+from onbudget.config.schema import keys_of
+from onbudget.config.settings import RouteSettings, ServerSettings
 from tests.conftest import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

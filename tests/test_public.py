@@ -7,16 +7,16 @@ from typer.testing import CliRunner
 
 import onbudget
 from onbudget.cli.main import app
-from onbudget.core.schema import keys_of
-from onbudget.core.settings import RequestSettings
-from onbudget.server.middleware import Options
+from onbudget.config.schema import keys_of
+from onbudget.config.settings import RequestSettings
+from onbudget.middleware.stack import Options
 from tests.conftest import ROOT
 
 
 def test_the_public_names():
     assert sorted(onbudget.__all__) == [
-        *("AsyncClient", "CircuitOpen", "Client", "Config", "ConfigError", "DeadlineExceeded"),
-        *("Error", "Middleware", "Policy", "Pool", "PoolFull"),
+        *("AsyncClient", "Attempt", "CircuitOpen", "Client", "Config", "ConfigError"),
+        *("DeadlineExceeded", "Error", "Middleware", "Policy", "Pool", "PoolFull"),
         *("deadline", "detached", "load", "remaining", "retry"),
     ]
     assert all(getattr(onbudget, name).__doc__ for name in onbudget.__all__)

@@ -3,18 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onbudget.core.deadline import deadline, detached, remaining
-from onbudget.core.errors import CircuitOpen, ConfigError, DeadlineExceeded, Error, PoolFull
-from onbudget.core.policy import Policy, Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.deadlines.blocks import deadline, detached
+from onbudget.deadlines.scope import remaining
+from onbudget.errors import CircuitOpen, ConfigError, DeadlineExceeded, Error, PoolFull
+from onbudget.outcomes import Attempt
+from onbudget.retries.policy import Policy
 
 if TYPE_CHECKING:
     from onbudget.client.httpx import AsyncClient, Client
-    from onbudget.client.retry import retry
-    from onbudget.config import Config, load
-    from onbudget.server.middleware import Middleware
+    from onbudget.config.loading import Config, load
+    from onbudget.middleware.stack import Middleware
+    from onbudget.retries.decorator import retry
 
 __all__ = [
     "AsyncClient",
+    "Attempt",
     "CircuitOpen",
     "Client",
     "Config",
@@ -36,10 +40,10 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "client.httpx",
     "Client": "client.httpx",
-    "Config": "config",
-    "Middleware": "server.middleware",
-    "load": "config",
-    "retry": "client.retry",
+    "Config": "config.loading",
+    "Middleware": "middleware.stack",
+    "load": "config.loading",
+    "retry": "retries.decorator",
 }
 
 if not TYPE_CHECKING:

@@ -101,9 +101,9 @@ async def connect(request):
     """`connect(**policy)` makes a client. Backoff is short, since the clock is real."""
     made = []
 
-    def make(pool=None, trust=None, **policy):
+    def make(pool=None, trust=None, hooks=None, **policy):
         policy = onbudget.Policy(**{"backoff": 0.001} | policy)
-        made.append(request.param(policy=policy, pool=pool, trust=trust))
+        made.append(request.param(policy=policy, pool=pool, trust=trust, **hooks or {}))
         return made[-1]
 
     make.kind = request.param

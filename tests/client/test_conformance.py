@@ -18,12 +18,12 @@ from onbudget import (
     deadline,
     retry,
 )
-from onbudget.core import call
-from onbudget.core.errors import status_for
+from onbudget.errors import status_for
+from onbudget.retries import call
 from tests.conftest import eventually
+from tests.middleware.calls import Handler
+from tests.middleware.calls import call as ask
 from tests.peer import drip, free_port, half_a_body, hang, reply, reset
-from tests.stores.calls import Handler
-from tests.stores.calls import call as ask
 
 KEY, LEFT = "Idempotency-Key", "Request-Timeout-Ms"
 
@@ -411,7 +411,8 @@ async def test_a_default_limit_on_opening_cuts_only_if_a_retry_can_follow(
     assert (await connect(trust=tls, attempts=1)("GET", server.url)).status == 200
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(DeadlineExceeded) as caught:
         await connect(total=1.5)("GET", f"https://127.0.0.1:{mute.getsockname()[1]}")
-    assert [attempt.cut for attempt in caught.value.attempts] == [False, False, True]
+    reasons = [attempt.reason for attempt in caught.value.attempts]
+    assert [reason.startswith("no connection in") for reason in reasons] == [False, False, True]
 
 
 async def test_no_timeout_lifts_the_defaults(connect, peer):

@@ -14,7 +14,7 @@ import pytest
 
 import onbudget
 from onbudget import AsyncClient, Client, DeadlineExceeded, Policy, Pool, deadline
-from onbudget.core.dependency import MAX_ORIGINS, Origins
+from onbudget.retries.dependency import MAX_ORIGINS, Origins
 from tests.conftest import eventually
 from tests.peer import drip, free_port, hang, reply, reset
 
@@ -239,7 +239,7 @@ def test_a_client_outlives_an_event_loop_and_the_deadline_of_its_first_call(peer
 async def test_http2_shares_a_connection_and_survives_cut_attempts(spawn, tmp_path, tls):
     tls.cert.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
     port = free_port()
-    command = ["-m", "hypercorn", "tests.server.app:bare", "-b", f"127.0.0.1:{port}"]
+    command = ["-m", "hypercorn", "tests.serve.app:bare", "-b", f"127.0.0.1:{port}"]
     server = spawn([sys.executable, *command, "--certfile", str(pem), "--keyfile", str(pem)])
     eventually(lambda: "Running on" in server.log)
     options = {"base_url": f"https://127.0.0.1:{port}", "http2": True, "verify": tls.client}

@@ -12,7 +12,7 @@ import pytest
 from onbudget import AsyncClient, Client, Policy
 from onbudget.client.aiohttp import ClientSession
 from onbudget.client.requests import Session
-from onbudget.core import replicas
+from onbudget.retries import replicas
 from tests.client.conftest import Aiohttp
 from tests.peer import hang, reply, reset
 

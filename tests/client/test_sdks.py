@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from onbudget import AsyncClient, Client, Policy
-from onbudget.core.errors import status_for
+from onbudget.errors import status_for
 from tests.peer import hang, reply
 
 MESSAGES = [{"role": "user", "content": "Hello"}]

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from onbudget.cli.main import app
-from onbudget.core.errors import ConfigError
+from onbudget.errors import ConfigError
 from onbudget.lab.demo import acts
 from onbudget.lab.demo.deployment import Deployment
 from onbudget.lab.processes import Server

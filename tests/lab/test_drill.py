@@ -10,7 +10,7 @@ from onbudget import planner, testing
 from onbudget.lab.drill import Sample, judge
 from onbudget.lab.load import Outcome
 from onbudget.lab.report import sections
-from onbudget.planner.terminal import show
+from onbudget.terminal import show
 
 # Its times are far apart, so that a loaded machine measures the same.
 FLAKY = """

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import onbudget
-from onbudget.core.wire import retried_status
+from onbudget.http.semantics import retried_status
 from onbudget.planner import Slo, evaluation, plan
 from onbudget.planner.paths import FINE
 from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario
@@ -101,7 +101,7 @@ async def test_the_calculation_is_what_the_engine_does(seed, hedge, monkeypatch)
 @pytest.mark.parametrize("hedge", [False, True])
 async def test_a_log_normal_with_real_jitter_agrees_with_a_sample(hedge, monkeypatch):
     rng = random.Random(1)
-    monkeypatch.setattr("onbudget.core.call.draw", rng.random)
+    monkeypatch.setattr("onbudget.retries.call.draw", rng.random)
     request = Request("query", 1, LogNormal(0.05, 0.6))
     scenario = Scenario((request,), (Fault(0.2, error=True), Fault(0.1, 0.3)), backoff=0.05)
     predicted = plan(

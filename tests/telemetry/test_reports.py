@@ -22,8 +22,8 @@ from onbudget import Middleware, Policy
 from onbudget.telemetry import logs
 from onbudget.telemetry import metrics as our_metrics
 from tests.conftest import eventually
+from tests.middleware.asgi import Caller
 from tests.peer import reply
-from tests.server.asgi import Caller
 from tests.telemetry.sdk import TRACE_ID
 
 
@@ -123,7 +123,7 @@ def total(server, name):
 
 def test_a_scrape_adds_up_every_worker_living_or_dead(serve, peer):
     toml = '[server]\nmetrics = true\naccess_log = true\ndrain_delay = "20s"'
-    server, pids, sent = serve("tests.server.app:bare", toml=toml, workers=2), set(), 0
+    server, pids, sent = serve("tests.serve.app:bare", toml=toml, workers=2), set(), 0
 
     def ask():
         nonlocal sent
@@ -167,5 +167,5 @@ def test_a_scrape_adds_up_every_worker_living_or_dead(serve, peer):
 def test_unused_telemetry_is_not_even_imported():
     program = "import onbudget, sys; onbudget.retry(int.__call__)(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "onbudget.client.retry" in loaded
+    assert "onbudget.retries.decorator" in loaded
     assert not re.search("opentelemetry|prometheus", loaded)

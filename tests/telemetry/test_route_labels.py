@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Host, Mount, Route, Router
 
 from onbudget import Middleware
-from tests.server.asgi import Caller
+from tests.middleware.asgi import Caller
 
 
 def starlette_app():

@@ -20,7 +20,7 @@ from starlette.routing import Mount, Route
 import onbudget
 from onbudget import Middleware
 from tests.conftest import eventually
-from tests.server.asgi import Caller
+from tests.middleware.asgi import Caller
 from tests.telemetry.sdk import CALLERS_SPAN, TRACE_ID, TRACED
 
 LIMITS = {"budget": 1, "routes": {"/scarce": {"rate": 0.001, "burst": 1}}}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from onbudget.planner.audit import Section
+    from onbudget.config.check import Section
 
 EXAMPLE = "Example: onbudget check onbudget.toml"
 
@@ -18,9 +18,9 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check that attempts and backoffs fit their budgets, and draw them as a timeline."""
-    from onbudget.config import check_consistency, parse
-    from onbudget.planner.audit import audit
-    from onbudget.tomlfile import read_toml
+    from onbudget.config.check import audit
+    from onbudget.config.loading import check_consistency, parse
+    from onbudget.config.toml_file import read_toml
 
     config = parse(read_toml(file), str(file))
     calls = {name: (entry.policy, entry.pool) for name, entry in config.dependencies.items()}
@@ -31,8 +31,8 @@ def check(
     if as_json:
         print(json.dumps({"ok": holds, "sections": [_as_json(section) for section in found]}))
     else:
-        from onbudget.planner.audit_report import sections
-        from onbudget.planner.terminal import show
+        from onbudget.config.check_report import sections
+        from onbudget.terminal import show
 
         show(sections(found))
     raise typer.Exit(0 if holds else 1)

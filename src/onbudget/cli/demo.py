@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onbudget.core.errors import ConfigError
+from onbudget.errors import ConfigError
 
 EXAMPLE = "Example: onbudget demo, or onbudget demo stalls restart"
 

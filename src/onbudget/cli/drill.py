@@ -33,9 +33,9 @@ def drill(
     from onbudget.lab.drill import count_calls, run_drill
     from onbudget.lab.processes import run_interruptibly
     from onbudget.lab.report import progress_bar, sections
-    from onbudget.planner.explanation import ladder
+    from onbudget.planner.report.explanation import ladder
     from onbudget.planner.slo import parse_slo, parse_timeouts, read_time
-    from onbudget.planner.terminal import show
+    from onbudget.terminal import show
 
     seconds = read_time(duration, "--duration", zero=False)
     calls = count_calls(rate, seconds)

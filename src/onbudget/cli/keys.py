@@ -10,10 +10,10 @@ from urllib.parse import unquote
 
 import typer
 
-from onbudget.core.errors import ConfigError
+from onbudget.errors import ConfigError
 
 if TYPE_CHECKING:
-    from onbudget.stores.protocol import Claim, Keys
+    from onbudget.middleware.idempotency.stores.protocol import Claim, Keys
 
 app = typer.Typer(
     help="Find and release the idempotency keys of writes whose outcome is unknown.",
@@ -93,12 +93,12 @@ def release(
 @contextmanager
 def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, list[Unknown]]]:
     """Where we looked, and what is there, oldest first."""
-    from onbudget.config import load_if_present
-    from onbudget.core.schema import build
-    from onbudget.core.settings import RequestSettings
-    from onbudget.stores.protocol import StoreError
-    from onbudget.stores.sqlite_keys import FILE
-    from onbudget.stores.store import open_keys, redis_url, store_root
+    from onbudget.config.loading import load_if_present
+    from onbudget.config.schema import build
+    from onbudget.config.settings import RequestSettings
+    from onbudget.middleware.idempotency.stores.protocol import StoreError
+    from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
+    from onbudget.middleware.storage.store import open_keys, redis_url, store_root
 
     server = load_if_present(config).server
     table = {key: getattr(server, key) if flag is None else flag for key, flag in flags.items()}

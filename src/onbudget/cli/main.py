@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from onbudget.cli import check, demo, drill, keys, plan, serve
-from onbudget.core.errors import ConfigError
+from onbudget.errors import ConfigError
 
 app = typer.Typer(
     help="Keep every request of an HTTP service inside a time budget.",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onbudget.core.errors import ConfigError
+from onbudget.errors import ConfigError
 
 EXAMPLE = """Example: onbudget plan examples/scenarios/search.toml --timeouts 80ms,900ms
 
@@ -50,12 +50,12 @@ def plan(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from onbudget import planner
     from onbudget.planner.slo import parse_slo, parse_timeouts, read_time
-    from onbudget.planner.terminal import show
+    from onbudget.terminal import show
 
     goal = None if slo is None else parse_slo(slo)
     ladder = None if timeouts is None else parse_timeouts(timeouts)
     if any(file.lower().endswith(".toml") for file in files):
-        from onbudget.planner.report import sections
+        from onbudget.planner.report.plan import sections
 
         if len(files) > 1:
             raise ConfigError("Give one scenario alone, or only latency files.")
@@ -66,14 +66,14 @@ def plan(
         print(json.dumps(result.as_json())) if as_json else show(sections(result))
         raise typer.Exit(0 if result.feasible else 1)
 
-    from onbudget.planner.readers.source import Reading
-    from onbudget.planner.traffic import report
-    from onbudget.planner.traffic.advice import advise
-    from onbudget.planner.traffic.log import read_traffic
+    from onbudget.planner.logs.advice import advise
+    from onbudget.planner.logs.log import read_traffic
+    from onbudget.planner.logs.readers.source import Reading
+    from onbudget.planner.report import advice as report
 
     pause = read_time(backoff or 0, "--backoff")
     if html is not None:
-        from onbudget.planner.traffic.page import write_page
+        from onbudget.planner.report.page import write_page
 
         if os.path.realpath(html) in map(os.path.realpath, files):
             raise ConfigError(f"--html {html} would overwrite a file that is read. Name another.")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from onbudget.core.errors import ConfigError
+from onbudget.errors import ConfigError
 
 if TYPE_CHECKING:
-    from onbudget.server.service import Options, Service
+    from onbudget.serve.service import Options, Service
 
 EXAMPLE = "Example: onbudget serve orders:app --port 8080 --workers 4"
 
@@ -80,11 +80,11 @@ def serve(
     reload_exclude: Annotated[list[str] | None, _reload(help="Do not watch these files.")] = None,
 ) -> None:
     """Run an app under onbudget.toml, with no change to its code."""
-    from onbudget.config import DEFAULT_FILE
-    from onbudget.server.address import claim
-    from onbudget.server.log_setup import set_up_logging
-    from onbudget.server.service import Options
-    from onbudget.server.supervisor import Supervisor
+    from onbudget.config.loading import DEFAULT_FILE
+    from onbudget.serve.address import claim
+    from onbudget.serve.log_setup import set_up_logging
+    from onbudget.serve.service import Options
+    from onbudget.serve.supervisor import Supervisor
 
     if ssl_keyfile and not ssl_certfile:
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
@@ -122,7 +122,7 @@ def serve(
         sock = stack.enter_context(claim(host, port, uds, fd))
         set_up_logging(service)
         if reload:
-            from onbudget.server.file_watch import watch
+            from onbudget.serve.file_watch import watch
 
             settings = [Path(file) for file in (config or DEFAULT_FILE, env_file) if file]
             folders, include = reload_dir or [".", app_dir], reload_include or ()
@@ -138,8 +138,8 @@ def _read(
     forwarded_allow_ips: str | None,
 ) -> "Service":
     """Read the files, at the start and again for each reload. A flag wins over a variable."""
-    from onbudget.config import load_if_present
-    from onbudget.server.service import Service
+    from onbudget.config.loading import load_if_present
+    from onbudget.serve.service import Service
 
     options = options.with_files()
     with _variables_from(env_file) as added:

@@ -1,1 +1,1 @@
-"""Outbound: the drivers that wait and send, and one thin adapter for each library."""
+"""The HTTP clients: the connection pool, and one thin adapter for each library."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import sys
 import threading
 import time
 from pathlib import Path
 
-from onbudget.core.attempt import Attempt
-from onbudget.core.attempt_record import VERSION, AttemptRecord, CallRecord, Ending, fold_ids
-from onbudget.core.call import Call
-from onbudget.core.errors import ConfigError
+from onbudget.client.log_format import VERSION, AttemptRecord, CallRecord
+from onbudget.errors import ConfigError
+from onbudget.outcomes import Attempt
+from onbudget.retries.call import Call
+from onbudget.retries.hooks import Listener
 from onbudget.telemetry.logs import logger
 
 if sys.platform != "win32":
@@ -52,21 +52,13 @@ class AttemptLog:
         self._waiting: list[CallRecord] = []
         self._writer: threading.Thread | None = None
 
-    def write(self, call: Call, method: str, host: str, path: str) -> None:
-        """Note a call that has just ended."""
-        if not call.attempts:
-            return
+    def listener(self) -> Listener:
+        """For one call."""
+        return _Line(self)
+
+    def write(self, record: CallRecord) -> None:
         if self._process != os.getpid():
             self._start_afresh()  # After a fork the thread is gone, and the parent has the backlog.
-        now = call.clock()
-        record: CallRecord = {
-            "onbudget_attempts": VERSION,
-            "time": round(time.time() - (now - call.started), 3),
-            "method": method,
-            "host": host.rpartition("@")[2],
-            "route": path.partition("?")[0][:512],
-            "attempts": [_record(each, call.started, now) for each in call.attempts[:MAX_ATTEMPTS]],
-        }
         with self._lock:
             if len(self._waiting) >= MAX_WAITING:
                 self._drop(1, "the disk is not keeping up")
@@ -96,7 +88,7 @@ class AttemptLog:
                 if not batch:
                     self._writer = None
                     return
-            lines = [_line(record) for record in batch]
+            lines = [json.dumps(each, separators=(",", ":")).encode() + b"\n" for each in batch]
             try:
                 while lines:
                     del lines[: self._append(lines)]
@@ -129,24 +121,35 @@ class AttemptLog:
         self.dropped += records
 
 
-def _record(attempt: Attempt, began: float, now: float) -> AttemptRecord:
-    failure = attempt.failure
-    ending: Ending
-    if attempt.phase == "pool" and attempt.status is None and (failure or attempt.ended > now):
-        ending = "unsent"
-    elif failure:
-        ending = "cut" if failure.timed_out else "failed"
-    else:
-        ending = "left" if attempt.ended == math.inf else "answered"
+class _Line(Listener):
+    """Collects the attempts of one call, and hands them to the log when the call ends."""
+
+    def __init__(self, log: AttemptLog) -> None:
+        self._log = log
+        self._attempts: list[Attempt] = []
+
+    def on_attempt(self, attempt: Attempt) -> None:
+        if attempt.number <= MAX_ATTEMPTS:
+            self._attempts.append(attempt)
+
+    def on_end(self, call: Call) -> None:
+        if attempts := sorted(self._attempts, key=lambda attempt: attempt.number):
+            self._log.write(
+                {
+                    "onbudget_attempts": VERSION,
+                    "time": round(time.time() - (call.clock() - call.started), 3),
+                    "method": attempts[0].method or "",
+                    "host": attempts[0].dependency.rpartition("@")[2],
+                    "route": attempts[0].route or "",
+                    "attempts": [_record(attempt) for attempt in attempts],
+                }
+            )
+
+
+def _record(attempt: Attempt) -> AttemptRecord:
     return {
-        "start_ms": round((attempt.started - began) * 1000, 3),
-        "duration_ms": round((min(attempt.ended, now) - attempt.started) * 1000, 3),
-        "ending": ending,
+        "start_ms": round(attempt.start * 1000, 3),
+        "duration_ms": round(attempt.duration * 1000, 3),
+        "ending": "left" if attempt.outcome == "interrupted" else attempt.outcome,
         "status": attempt.status,
     }
-
-
-def _line(record: CallRecord) -> bytes:
-    # Paths carry ids and sometimes tokens, and the planner needs only the route.
-    record["route"] = fold_ids(record["route"])
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from onbudget.client.exchange import best_first, connected_to, flight, unreachable
-from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT
+from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def allowance(timeout: float | None) -> float | None:
         return timeout
     call, attempt = in_flight
     now = call.clock()
-    if call.is_due(attempt, now):
+    if attempt.is_due(now) and call.prepare_cut(attempt, now):
         raise TimeoutError("timed out")
     due = attempt.next_check(now) if attempt.phase == "headers" else attempt.at
     left = min(due - now, math.inf if timeout is None else timeout)

@@ -13,16 +13,19 @@ from math import inf
 from typing import Any, Literal, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
-from onbudget.client.work import Work
-from onbudget.core import wire
-from onbudget.core.alarms import Clock
-from onbudget.core.attempt import Attempt, Failure, Phase
-from onbudget.core.attempt_record import fold_ids
-from onbudget.core.call import Call, Repeat
-from onbudget.core.dependency import Origins
-from onbudget.core.derived_keys import new_key
-from onbudget.core.errors import ConfigError, claim
-from onbudget.core.policy import Policy, outlasting
+from onbudget.deadlines.headers import DEADLINE_HEADER, write_deadline
+from onbudget.deadlines.timers import Clock
+from onbudget.errors import ConfigError, mark_status
+from onbudget.http.paths import fold_ids
+from onbudget.http.semantics import KEY_HEADER, REPEATABLE, SAFE, Header
+from onbudget.retries.attempt import AttemptState, Failure, Phase
+from onbudget.retries.call import Call, Repeat
+from onbudget.retries.dependency import Origins
+from onbudget.retries.hooks import Hooks
+from onbudget.retries.keys import new_key
+from onbudget.retries.operation import Operation
+from onbudget.retries.policy import Policy, outlasting
+from onbudget.retries.responses import classify_response
 from onbudget.telemetry.instrumentations import is_replaced
 from onbudget.telemetry.metrics import method_label
 from onbudget.telemetry.propagation import inject
@@ -34,7 +37,9 @@ LogPath: TypeAlias = str | os.PathLike[str] | None
 Body: TypeAlias = Literal["bytes", "seekable", "once"]
 """How a request's body can be sent again: at any time; after the last reader; or never."""
 
-flight: ContextVar[tuple[Call, Attempt] | None] = ContextVar("onbudget.flight", default=None)
+REDIRECTS = (301, 302, 303, 307, 308)
+
+flight: ContextVar[tuple[Call, AttemptState] | None] = ContextVar("onbudget.flight", default=None)
 """The attempt being sent, for the pools and sockets that an HTTP library puts below us."""
 
 
@@ -60,7 +65,7 @@ def sets_aside(status: int) -> bool:
     """Whether to stop using the connection on which the attempt in flight has just got `status`."""
     if status < 500 or (in_flight := flight.get()) is None:
         return False
-    return in_flight[0].dependency.replicas.sets_aside(in_flight[0].clock())
+    return in_flight[0].dependency.replicas.try_set_aside(in_flight[0].clock())
 
 
 def opening_timeout(step: Literal["connect", "tls"]) -> float | None:
@@ -93,7 +98,7 @@ def replace_signature(
     replaced a header of auth's, which may be to call as somebody else.
     """
     changed = [name for name in (*old, *new) if old.get(name) != new.get(name)]
-    key = wire.KEY_HEADER.lower()
+    key = KEY_HEADER.lower()
     if any(name.lower() == key or headers.get(name) != old.get(name) for name in changed):
         return False
     for name in changed:
@@ -111,7 +116,8 @@ def seekable(file: Any) -> bool:
 class Caller:
     """What one client keeps from call to call."""
 
-    def __init__(self, policy: Policy | None, attempt_log: LogPath) -> None:
+    def __init__(self, policy: Policy | None, attempt_log: LogPath, hooks: Hooks) -> None:
+        self.hooks = hooks
         self.policy = checked(Policy() if policy is None else policy)
         self.origins = Origins()
         self.log = None
@@ -181,7 +187,7 @@ class Journey:
 
     def reads_body(self, status: int) -> bool:
         """Whether the attempt includes the body. One that the user streams is theirs."""
-        return not self.streamed or (self.follows and status in (301, 302, 303, 307, 308))
+        return not self.streamed or (self.follows and status in REDIRECTS)
 
 
 def _split(origin: tuple[str, str]) -> tuple[str, str, int]:
@@ -189,7 +195,7 @@ def _split(origin: tuple[str, str]) -> tuple[str, str, int]:
     return scheme, server.hostname or "", server.port or (443 if scheme == "https" else 80)
 
 
-class Exchange(Work[T]):
+class Exchange(Operation[T]):
     """One hop of a journey. An adapter adds how its library sends, and what its errors mean."""
 
     __slots__ = (
@@ -217,7 +223,9 @@ class Exchange(Work[T]):
         """`origin` is the scheme, and the host with its port. `has_key` is of the user's own."""
         self.journey, self._method, self._path = journey, method, path
         self._scheme, self._host = origin
-        self._users_error = sys.exception()
+        self._users_error, self.hooks = sys.exception(), journey.caller.hooks
+        if (log := journey.caller.log) is not None:
+            self.listeners = (log.listener(),)
         policy, spent = journey.policy, 0.0
         if journey.started is None:
             journey.started = journey.clock()
@@ -227,8 +235,8 @@ class Exchange(Work[T]):
         self._at_home = journey.is_home(origin)
         self._keyed = has_key and self._at_home
         self._key: str | None = None
-        repeat: Repeat = "always" if self._keyed or method in wire.REPEATABLE else "unsent"
-        if policy.idempotency_keys and self._at_home and not has_key and method not in wire.SAFE:
+        repeat: Repeat = "always" if self._keyed or method in REPEATABLE else "unsent"
+        if policy.idempotency_keys and self._at_home and not has_key and method not in SAFE:
             self._key = journey.keys.get((method, path)) or new_key(method, self.url())
             journey.keys[method, path], self._keyed = self._key, True
             repeat = "keyed" if repeat == "unsent" else repeat
@@ -255,51 +263,56 @@ class Exchange(Work[T]):
             if self.call.repeat == "unsent":
                 self.call.repeat = "keyed"
 
-    def stamp(self, headers: MutableMapping[str, str], attempt: Attempt) -> None:
+    def stamp(self, headers: MutableMapping[str, str], attempt: AttemptState) -> None:
         """Put our headers on an attempt's own copy of the request's."""
         if not self._at_home:
-            headers.pop(wire.KEY_HEADER, None)
-            headers.pop(wire.DEADLINE_HEADER, None)
+            headers.pop(KEY_HEADER, None)
+            headers.pop(DEADLINE_HEADER, None)
             return
         if tracer_provider() or is_replaced(self.instrumentation):
             inject(headers)
         if self._key:
-            headers[wire.KEY_HEADER] = self._key
+            headers[KEY_HEADER] = self._key
         if self.call.ends < inf:
-            headers[wire.DEADLINE_HEADER] = wire.write_deadline(self.call.ends - attempt.started)
+            headers[DEADLINE_HEADER] = write_deadline(self.call.ends - attempt.started)
 
     @abstractmethod
     def url(self) -> str:
         """The whole URL, with its query."""
 
     @abstractmethod
-    def head(self, response: T) -> tuple[int, wire.Header]:
+    def head(self, response: T) -> tuple[int, Header]:
         """A response's status, and a way to look up its headers."""
 
     @abstractmethod
     def failure(self, error: Exception) -> Failure | None:
         """What one of the library's errors means. `None` if trying again cannot help."""
 
-    def judge(self, result: T, attempt: Attempt) -> Failure | None:
+    def classify_result(self, result: T, attempt: AttemptState) -> Failure | None:
         attempt.status, header = self.head(result)
-        if attempt.status < 400:
+        if attempt.status < 400 and not attempt.rejected:
             return None
-        return wire.judge_response(
+        return classify_response(
             attempt.status,
             header,
             keyed=self._keyed,
             sent_before=self.call.may_have_sent(besides=attempt),
             wall_time=time.time(),
+            rejected=attempt.rejected,
         )
 
-    def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
+    def is_for_the_caller(self, result: T, attempt: AttemptState) -> bool:
+        answer = self.classify_result(result, attempt) is None
+        return answer and not (self.journey.follows and attempt.status in REDIRECTS)
+
+    def classify_error(self, error: Exception, attempt: AttemptState) -> Failure | None:
         return None if self.caused_by(error, ssl.SSLCertVerificationError) else self.failure(error)
 
     def subject(self, *, redacted: bool = False) -> str:
         return f"{self._method} {self._host}{fold_ids(self._path) if redacted else self._path}"
 
     def is_write(self) -> bool:
-        return self._method not in wire.SAFE
+        return self._method not in SAFE
 
     def labels(self) -> dict[str, str | int]:
         _, host, port = _split((self._scheme, self._host))
@@ -309,19 +322,15 @@ class Exchange(Work[T]):
             "server.port": port,
         }
 
-    def location(self) -> tuple[str, str]:
-        return self._scheme, fold_ids(self._path)
+    def scheme(self) -> str:
+        return self._scheme
 
-    def explain(self, error: Exception, call: Call) -> Exception:
+    def annotate(self, error: Exception, call: Call) -> Exception:
         last = call.attempts[-1].failure
         assert last is not None
         if call.attempts[-1].status is None:  # An error about a status speaks for itself.
-            claim(error, 503 if not last.counts else 504 if last.timed_out else 502)
-        return super().explain(error, call)
-
-    def ended(self, call: Call) -> None:
-        if (log := self.journey.caller.log) is not None:
-            log.write(call, self._method, self._host, self._path)
+            mark_status(error, 503 if not last.unhealthy else 504 if last.timed_out else 502)
+        return super().annotate(error, call)
 
     def caused_by(self, error: BaseException, kind: type[BaseException]) -> bool:
         """Whether `kind` lies behind the layers that an HTTP library wraps round an error."""

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
-from onbudget.core.alarms import Clock
-from onbudget.core.policy import Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.deadlines.timers import Clock
 
 
 class Connection(Protocol):

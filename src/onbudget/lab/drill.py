@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from onbudget.client.httpx import AsyncClient
-from onbudget.core.durations import format_duration
-from onbudget.core.errors import ConfigError
+from onbudget.durations import format_duration
+from onbudget.errors import ConfigError
 from onbudget.lab import faultserver, intervals
 from onbudget.lab.deck import Hand, deal
 from onbudget.lab.intervals import Estimate

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from onbudget.core.alarms import clock
+from onbudget.deadlines.timers import clock
 
 T = TypeVar("T")
 

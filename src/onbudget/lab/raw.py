@@ -6,7 +6,7 @@ from typing import NamedTuple, Self, cast
 
 import httptools
 
-from onbudget.core.alarms import alarms
+from onbudget.deadlines.timers import loop_timers
 
 LOOPBACK = "127.0.0.1"
 
@@ -40,12 +40,12 @@ class RawCaller:
         lines = [f"{method} {path} HTTP/1.1", f"Host: {LOOPBACK}", f"Content-Length: {len(body)}"]
         lines += [f"{name}: {value}" for name, value in (headers or {}).items()]
         lines += [] if self._keep_alive else ["Connection: close"]
-        timers = alarms()
+        timers = loop_timers()
         end = timers.clock() + self._give_up
         while self._idle and self._idle[-1].transport.is_closing():
             self._idle.pop()
         connection = self._idle.pop() if self._idle else await self._dial()
-        alarm = timers.set(end, lambda: connection.fail(TimeoutError("gave up")))
+        alarm = timers.schedule(end, lambda: connection.fail(TimeoutError("gave up")))
         try:
             reply = await connection.ask("\r\n".join([*lines, "", ""]).encode() + body)
         except BaseException:

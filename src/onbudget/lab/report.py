@@ -7,12 +7,12 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from onbudget.core.durations import format_duration
+from onbudget.durations import format_duration
 from onbudget.lab.drill import Drill, Finding
 from onbudget.lab.intervals import CONFIDENCE
-from onbudget.planner import explanation
+from onbudget.planner.report import explanation
 from onbudget.planner.slo import percent
-from onbudget.planner.terminal import table
+from onbudget.terminal import table
 
 BUSY = 0.02
 """A load generator that runs this late is short of CPU, and so is the client beside it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from onbudget.core.durations import Duration
+from onbudget.durations import Duration
 from onbudget.planner.scenario import Scenario, Source, build_scenario, load_scenario, scenario_of
 from onbudget.planner.slo import Slo, parse_slo
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onbudget.core.durations import Duration
-from onbudget.core.errors import ConfigError
-from onbudget.core.policy import Policy
+from onbudget.durations import Duration
+from onbudget.errors import ConfigError
 from onbudget.planner.model import Floats, Model
 from onbudget.planner.paths import FINE, MS, SECOND, Table, Walk, microseconds
 from onbudget.planner.slo import Slo
 from onbudget.planner.walks import walk
+from onbudget.retries.policy import Policy
 
 EPSILON = 1e-11
 """Chances this close are equal: 0.75 + 0.24 must reach 99%."""

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onbudget.core.wire import retried_status
+from onbudget.http.semantics import retried_status
 from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario
 
 Floats: TypeAlias = NDArray[np.float64]

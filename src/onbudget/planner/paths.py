@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onbudget.core.call import SHORTEST_ATTEMPT
-from onbudget.core.policy import Policy
 from onbudget.planner.model import Ending, Flags, Floats, Ints, Kind, Model
+from onbudget.retries.call import SHORTEST_ATTEMPT
+from onbudget.retries.policy import Policy
 
 MS = 1000.0
 SECOND = 1e6

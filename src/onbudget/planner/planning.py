@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onbudget.core.durations import Duration
-from onbudget.core.errors import ConfigError
-from onbudget.core.policy import DEFAULT_RETRY_QUOTA, Policy
+from onbudget.durations import Duration
+from onbudget.errors import ConfigError
 from onbudget.planner.evaluation import Verdict, evaluate, meets, ms, policy_for
 from onbudget.planner.model import HEADROOMS, Kind, Model
 from onbudget.planner.search import Ladder, Search
 from onbudget.planner.slo import LONGEST, Slo
+from onbudget.retries.policy import DEFAULT_RETRY_QUOTA, Policy
 
 MAX_GIVEN_RUNGS = 10
 MAX_GIVEN_HEDGED = 6

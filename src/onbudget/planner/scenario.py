@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, NamedTuple, TypeAlias
 
-from onbudget.core.errors import ConfigError
-from onbudget.core.schema import check_keys
+from onbudget.config.schema import check_keys
+from onbudget.config.toml_file import read_toml
+from onbudget.errors import ConfigError
 from onbudget.planner.slo import Slo, build_slo, read_share, read_time
-from onbudget.tomlfile import read_toml
 
 MAX_REQUESTS = 32
 MAX_FAULTS = 8

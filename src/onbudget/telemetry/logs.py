@@ -1,35 +1,44 @@
-"""Logs that say why, and do not flood in an outage."""
+"""Logs that give the reason, and that do not flood during an outage."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
-from onbudget.core.alarms import clock
+from onbudget.deadlines.timers import clock
 
 QUIET_FOR = 10.0
 MAX_KINDS = 256
 
 logger = logging.getLogger("onbudget")
+
 _kinds: dict[tuple[object, ...], tuple[float, int]] = {}
+"""For each kind of record, when it was last written and how many were left out since."""
 
 
-def due(level: int, event: str, **fields: Any) -> dict[str, Any] | None:
-    """The fields for a record, or `None` if one like it was written a moment ago.
+def throttled(
+    level: int,
+    event: str,
+    message: str | Callable[[], str],
+    *,
+    to: logging.Logger = logger,
+    cause: BaseException | None = None,
+    **fields: Any,
+) -> None:
+    """Write a record, unless one with the same `event` and `fields` was written a moment ago.
 
-    Each record is preceded by `suppressed` others that were not written.
+    Pass a function as `message` if the text is costly to build. `cause` adds its traceback.
     """
-    if not logger.isEnabledFor(level):
-        return None
+    if not to.isEnabledFor(level):
+        return
     kind, now = (event, *fields.values()), clock()()
     written, suppressed = _kinds.get(kind, (now - QUIET_FOR, 0))
     if 0 <= now - written < QUIET_FOR - 1e-6:
         _kinds[kind] = written, suppressed + 1
-        return None
+        return
     if len(_kinds) >= MAX_KINDS:
         _kinds.clear()
     _kinds[kind] = now, 0
-    return {"event": event, "suppressed": suppressed, **fields}
-
-
-def write(level: int, message: str, fields: dict[str, Any]) -> None:
-    more = f" (and {fields['suppressed']} like it)" if fields["suppressed"] else ""
-    logger.log(level, "%s%s", message, more, extra=fields)
+    text = message if isinstance(message, str) else message()
+    more = f" (and {suppressed} like it)" if suppressed else ""
+    extra = {"event": event, "suppressed": suppressed, **fields}
+    to.log(level, "%s%s", text, more, exc_info=cause, extra=extra)

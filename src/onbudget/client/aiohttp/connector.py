@@ -18,7 +18,8 @@ from onbudget.client.exchange import (
     reusable_since,
 )
 from onbudget.client.pool import keepalive_options
-from onbudget.core.policy import DEFAULT_OPENING_TIMEOUT, Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 
 _RETIRES = "onbudget_retires"
 _SET_ASIDE = "onbudget_set_aside"

@@ -11,20 +11,20 @@ from aiohttp.base_protocol import BaseProtocol
 
 from onbudget.client.aiohttp.connector import set_aside
 from onbudget.client.exchange import Body, Exchange, Journey, flight, sets_aside
-from onbudget.client.work import AsyncWork, OwnErrors
-from onbudget.core.alarms import alarms
-from onbudget.core.attempt import Attempt, Failure
-from onbudget.core.wire import KEY_HEADER, Header
+from onbudget.deadlines.timers import loop_timers
+from onbudget.http.semantics import KEY_HEADER, Header
+from onbudget.retries.attempt import AttemptState, Failure
+from onbudget.retries.operation import AsyncOperation, ErrorClasses
 
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, ConnectionError)
 
 
-class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
+class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
     """The user's middlewares run inside each attempt, since they are how aiohttp signs."""
 
     __slots__ = ("_first_keyed", "_handler", "_middlewares", "_outcomes", "_request")
-    errors = OwnErrors.of(
+    errors = ErrorClasses.of(
         aiohttp.SocketTimeoutError,
         aiohttp.ConnectionTimeoutError,
         aiohttp.ConnectionTimeoutError,
@@ -40,14 +40,14 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
         handler: ClientHandlerType,
     ) -> None:
         self._request, self._middlewares, self._handler = request, middlewares, handler
-        self._outcomes: dict[Attempt, ClientResponse | Exception] = {}
+        self._outcomes: dict[AttemptState, ClientResponse | Exception] = {}
         self._first_keyed: Any = None
         """The first attempt's headers, if they held a key after the middlewares."""
         url, key = request.url, bool(request.headers.get(KEY_HEADER))
         origin = url.scheme, url.host_port_subcomponent or ""
         super().__init__(journey, request.method, origin, url.raw_path, key, _kind(request.body))
 
-    async def send(self, attempt: Attempt) -> ClientResponse:
+    async def send(self, attempt: AttemptState) -> ClientResponse:
         request = self._request
         if self._middlewares or self.call.policy.hedge:
             request = copy.copy(request)
@@ -62,9 +62,12 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
         try:
             return await handler(request)
         finally:
-            attempt.writes = 0  # A middleware's own POST, as for a token, may be made again.
+            if attempt.inner is not None:  # A middleware's own POST, as for a token, may repeat.
+                attempt.inner.writes = 0
 
-    async def _after_middlewares(self, attempt: Attempt, request: ClientRequest) -> ClientResponse:
+    async def _after_middlewares(
+        self, attempt: AttemptState, request: ClientRequest
+    ) -> ClientResponse:
         key, first = request.headers.get(KEY_HEADER), self._first_keyed
         if key and attempt.number == 1:
             self.keep_key(key)
@@ -81,7 +84,7 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
             raise
         return response
 
-    async def _transmit(self, attempt: Attempt, request: ClientRequest) -> ClientResponse:
+    async def _transmit(self, attempt: AttemptState, request: ClientRequest) -> ClientResponse:
         self.stamp(request.headers, attempt)
         if request.body:
             request.write_bytes = partial(_upload, request, attempt)  # type: ignore[method-assign]
@@ -107,13 +110,13 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncWork[ClientResponse]):
     def head(self, response: ClientResponse) -> tuple[int, Header]:
         return response.status, response.headers.get
 
-    def blame(self, error: Exception, attempt: Attempt) -> Failure | None:
+    def classify_error(self, error: Exception, attempt: AttemptState) -> Failure | None:
         # A middleware may raise an error of its own for a 503, or in place of aiohttp's.
         outcome = self._outcomes.get(attempt, error)
         if isinstance(outcome, Exception):
-            return super().blame(outcome, attempt)
+            return super().classify_error(outcome, attempt)
         outcome.close()
-        return self.judge(outcome, attempt)
+        return self.classify_result(outcome, attempt)
 
     def failure(self, error: Exception) -> Failure | None:
         if not isinstance(error, _BROKEN) or isinstance(error, aiohttp.ServerFingerprintMismatch):
@@ -131,7 +134,7 @@ def _through(
     return middleware(request, handler)
 
 
-async def _read(response: ClientResponse, attempt: Attempt) -> None:
+async def _read(response: ClientResponse, attempt: AttemptState) -> None:
     """Wait for the whole body, and leave it where the user expects to find it."""
     attempt.enter("body")
     try:
@@ -139,13 +142,13 @@ async def _read(response: ClientResponse, attempt: Attempt) -> None:
     except BaseException:
         response.close()
         raise
-    loop = alarms().loop
+    loop = loop_timers().loop
     response.content = aiohttp.StreamReader(BaseProtocol(loop), len(body) + 2**16, loop=loop)
     response.content.feed_data(body)
     response.content.feed_eof()
 
 
-async def _upload(request: ClientRequest, attempt: Attempt, *args: Any) -> None:
+async def _upload(request: ClientRequest, attempt: AttemptState, *args: Any) -> None:
     """Keeps the wait for the response's headers from starting before the body is out."""
     attempt.enter("send")
     await type(request).write_bytes(request, *args)

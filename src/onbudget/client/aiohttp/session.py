@@ -12,10 +12,12 @@ import aiohttp
 
 from onbudget.client.aiohttp.connector import Connector, adopt
 from onbudget.client.aiohttp.exchange import AiohttpExchange
-from onbudget.client.drivers import run_async
 from onbudget.client.exchange import Caller, Journey, LogPath, checked
-from onbudget.core.alarms import alarms, clock
-from onbudget.core.policy import Policy, Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.deadlines.timers import clock, loop_timers
+from onbudget.retries.hooks import Hooks, OnAttempt
+from onbudget.retries.policy import Policy
+from onbudget.retries.runners import run_async
 from onbudget.telemetry.instrumentations import is_replaced, not_suppressing, suppressing
 
 _UNWRITTEN = aiohttp.ClientTimeout()
@@ -39,9 +41,11 @@ with warnings.catch_warnings():
             policy: Policy | None = None,
             pool: Pool | None = None,
             attempt_log: LogPath = None,
+            on_attempt: OnAttempt | None = None,
+            retry_if: Callable[[aiohttp.ClientResponse], bool | Awaitable[bool]] | None = None,
             **options: Any,
         ) -> None:
-            self._caller = Caller(policy, attempt_log)
+            self._caller = Caller(policy, attempt_log, Hooks(on_attempt, retry_if))
             if options.get("connector") is None:
                 options["connector"] = Connector(pool or Pool())
             adopt(options["connector"])
@@ -115,4 +119,4 @@ def _hop(
     handler: aiohttp.ClientHandlerType,
 ) -> Awaitable[aiohttp.ClientResponse]:
     exchange = AiohttpExchange(journey, request, middlewares, handler)
-    return run_async(exchange.call, exchange, alarms())
+    return run_async(exchange.call, exchange, loop_timers())

@@ -8,7 +8,7 @@ import httpx2
 
 from onbudget.client.exchange import replace_signature
 from onbudget.client.httpx.bodies import duplicate
-from onbudget.core.wire import KEY_HEADER
+from onbudget.http.semantics import KEY_HEADER
 
 Flow: TypeAlias = Generator[httpx2.Request, httpx2.Response, None]
 AsyncFlow: TypeAlias = AsyncGenerator[httpx2.Request, httpx2.Response]

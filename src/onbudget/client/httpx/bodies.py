@@ -7,7 +7,7 @@ import httpx2
 from httpx2._multipart import MultipartStream
 
 from onbudget.client.exchange import Body, seekable
-from onbudget.core.attempt import Attempt
+from onbudget.retries.attempt import AttemptState
 
 _SMALL = 64 * 1024
 
@@ -58,7 +58,7 @@ class Upload:
             file.seek(start)
             self._stream._is_stream_consumed = False
 
-    def stream_for(self, attempt: Attempt, *, blocking: bool) -> Any:
+    def stream_for(self, attempt: AttemptState, *, blocking: bool) -> Any:
         if blocking:
             fits = isinstance(self._stream, httpx2.SyncByteStream)
             return _Blocking(self, attempt) if fits else self._stream
@@ -69,7 +69,7 @@ class Upload:
 class _Sending:
     """Keeps the wait for the response's headers from starting before the body is out."""
 
-    def __init__(self, upload: Upload, attempt: Attempt) -> None:
+    def __init__(self, upload: Upload, attempt: AttemptState) -> None:
         self._upload, self._attempt = upload, attempt
 
     def _begin(self) -> Any:

@@ -13,14 +13,16 @@ from httpx2._client import AsyncClient as AsyncBase
 from httpx2._client import Client as Base
 from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
 
-from onbudget.client.drivers import refuse_hedge, run_async, run_sync
 from onbudget.client.exchange import Caller, Journey, checked
 from onbudget.client.httpx.auth import RenewableAuth
 from onbudget.client.httpx.exchanges import UNWRITTEN, AsyncExchange, BlockingExchange, origin
 from onbudget.client.httpx.options import POLICY, ClientOptions, takes_policy, verb
-from onbudget.core.alarms import Clock, alarms
-from onbudget.core.errors import ConfigError
-from onbudget.core.policy import Policy, Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.deadlines.timers import Clock, loop_timers
+from onbudget.errors import ConfigError
+from onbudget.retries.hooks import Hooks
+from onbudget.retries.policy import Policy
+from onbudget.retries.runners import refuse_hedge, run_async, run_sync
 
 # httpx2 passes nothing but the request from `send` down to each hop, and auth may swap that.
 _journey: ContextVar[Journey] = ContextVar("onbudget.journey")
@@ -35,7 +37,8 @@ class _Common:
         pool = options.pop("pool", None)
         if pool is not None and "limits" in options:
             raise ConfigError("pool and limits both set the pool. Give one of them.")
-        self._caller = Caller(options.pop("policy", None), options.pop("attempt_log", None))
+        hooks = Hooks(options.pop("on_attempt", None), options.pop("retry_if", None))
+        self._caller = Caller(options.pop("policy", None), options.pop("attempt_log", None), hooks)
         self._pool_limits = (
             _from_limits(options["limits"]) if "limits" in options else pool or Pool()
         )
@@ -119,7 +122,7 @@ class AsyncClient(_Common, AsyncBase):
     async def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
     ) -> httpx2.Response:
-        token = _journey.set(self._set_out(request, policy, alarms().clock, options))
+        token = _journey.set(self._set_out(request, policy, loop_timers().clock, options))
         try:
             return await super().send(request, **options)
         finally:
@@ -127,7 +130,7 @@ class AsyncClient(_Common, AsyncBase):
 
     async def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
         exchange = AsyncExchange(self, _journey.get(), request)
-        return await run_async(exchange.call, exchange, alarms())
+        return await run_async(exchange.call, exchange, loop_timers())
 
     def _is_foreign(self, url: httpx2.URL) -> bool:
         """Whether the sockets that serve `url` are out of our reach."""
@@ -174,6 +177,7 @@ class Client(_Common, Base):
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
         super().__init__(**options)
         refuse_hedge(self.policy)
+        self._caller.hooks.refuse_async()
 
     def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any

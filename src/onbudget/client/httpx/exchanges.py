@@ -9,11 +9,11 @@ from httpx2._client import AsyncClient, Client
 from onbudget.client import blocking
 from onbudget.client.exchange import Exchange, Journey, flight
 from onbudget.client.httpx.bodies import Upload, duplicate
-from onbudget.client.work import AsyncWork, OwnErrors, SyncWork
-from onbudget.core.attempt import Attempt, Failure
-from onbudget.core.call import Call
-from onbudget.core.errors import Error
-from onbudget.core.wire import KEY_NAME, Header
+from onbudget.errors import Error
+from onbudget.http.semantics import KEY_NAME, Header
+from onbudget.retries.attempt import AttemptState, Failure
+from onbudget.retries.call import Call
+from onbudget.retries.operation import AsyncOperation, ErrorClasses, SyncOperation
 from onbudget.telemetry.instrumentations import is_replaced, suppressing
 
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
@@ -30,7 +30,7 @@ def origin(url: httpx2.URL) -> tuple[str, str]:
 
 class _Exchange(Exchange[httpx2.Response]):
     __slots__ = ("_client", "_request", "_upload")
-    errors = OwnErrors.of(
+    errors = ErrorClasses.of(
         httpx2.ReadTimeout, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ConnectError
     )
     instrumentation = ("opentelemetry.instrumentation.httpx",)
@@ -49,7 +49,7 @@ class _Exchange(Exchange[httpx2.Response]):
             "bytes" if upload is None else upload.kind,
         )
 
-    def _prepare(self, attempt: Attempt, *, blocking: bool) -> httpx2.Request:
+    def _prepare(self, attempt: AttemptState, *, blocking: bool) -> httpx2.Request:
         """The attempt's own copy, so that nothing of ours stays on the user's request."""
         original = self._request
         request = duplicate(original)
@@ -104,19 +104,19 @@ class _Exchange(Exchange[httpx2.Response]):
             type(error).__name__,
             sent=sent,
             timed_out=isinstance(error, httpx2.TimeoutException),
-            counts=not isinstance(error, httpx2.PoolTimeout),
+            unhealthy=not isinstance(error, httpx2.PoolTimeout),
         )
 
-    def own_error(self, call: Call) -> Error:
-        error = super().own_error(call)
+    def limit_error(self, call: Call) -> Error:
+        error = super().limit_error(call)
         error.request = self._request  # type: ignore[attr-defined]
         return error
 
 
-class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
+class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
     __slots__ = ()
 
-    async def send(self, attempt: Attempt) -> httpx2.Response:
+    async def send(self, attempt: AttemptState) -> httpx2.Response:
         request = self._prepare(attempt, blocking=False)
         token = flight.set((self.call, attempt))
         try:
@@ -143,10 +143,10 @@ class AsyncExchange(_Exchange, AsyncWork[httpx2.Response]):
         self._replace(await self.journey.auth.asign_again(self._client, self._request))
 
 
-class BlockingExchange(_Exchange, SyncWork[httpx2.Response]):
+class BlockingExchange(_Exchange, SyncOperation[httpx2.Response]):
     __slots__ = ()
 
-    def send(self, attempt: Attempt) -> httpx2.Response:
+    def send(self, attempt: AttemptState) -> httpx2.Response:
         request = self._prepare(attempt, blocking=True)
         timeouts = request.extensions["timeout"]
         foreign = self._client._is_foreign(request.url)

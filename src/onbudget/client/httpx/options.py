@@ -2,13 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack, cast
 
 import httpx2
 
 from onbudget.client.exchange import LogPath, checked
-from onbudget.core.policy import Policy, Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.retries.hooks import OnAttempt
+from onbudget.retries.policy import Policy
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -29,6 +31,8 @@ class _Options(TypedDict, total=False):
 class ClientOptions(_Options, total=False):
     pool: Pool | None
     attempt_log: LogPath
+    on_attempt: OnAttempt | None
+    retry_if: Callable[[httpx2.Response], bool | Awaitable[bool]] | None
     base_url: httpx2.URL | str
     cert: Any
     default_encoding: Any

@@ -23,8 +23,8 @@ from onbudget.client.exchange import (
 from onbudget.client.httpx.negotiation import AsyncNegotiation, BlockingNegotiation
 from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
 from onbudget.client.pool import C, Ledger, Slot, Ticket, keepalive_options
-from onbudget.core.alarms import alarms
-from onbudget.core.policy import Pool
+from onbudget.client.pool_settings import Pool
+from onbudget.deadlines.timers import loop_timers
 
 
 def _host(request: httpcore2.Request) -> Hashable:
@@ -90,7 +90,7 @@ class AsyncPool:
         if self._owner != (owner := (os.getpid(), asyncio.get_running_loop())):
             self._owner = owner
             self._books = Ledger[httpcore2.AsyncConnectionInterface](
-                self._limits, alarms().clock, _max_streams if self._maker._http2 else None
+                self._limits, loop_timers().clock, _max_streams if self._maker._http2 else None
             )
         return self._books
 

@@ -8,7 +8,7 @@ import requests
 from requests.hooks import default_hooks
 
 from onbudget.client.exchange import replace_signature
-from onbudget.core.wire import KEY_HEADER
+from onbudget.http.semantics import KEY_HEADER
 
 # Not an attribute of the request, which is pickled with its response.
 _signers: WeakKeyDictionary[requests.PreparedRequest, "Signer"] = WeakKeyDictionary()

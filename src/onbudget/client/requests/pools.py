@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import urllib3
 from requests.adapters import HTTPAdapter
 
+from onbudget.client.pool_settings import Pool
 from onbudget.client.requests.sockets import Connection, with_deadlines
-from onbudget.core.policy import Pool
 
 if TYPE_CHECKING:
     from urllib3.connectionpool import HTTPConnectionPool as _Base

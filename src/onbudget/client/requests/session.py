@@ -3,6 +3,7 @@
 import math
 import queue
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -14,8 +15,8 @@ import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from onbudget.client import blocking
-from onbudget.client.drivers import refuse_hedge, run_sync
 from onbudget.client.exchange import (
+    REDIRECTS,
     Body,
     Caller,
     Exchange,
@@ -26,15 +27,18 @@ from onbudget.client.exchange import (
     flight,
     seekable,
 )
+from onbudget.client.pool_settings import Pool
 from onbudget.client.requests.auth import Signer
 from onbudget.client.requests.pools import adopt, before_sending
-from onbudget.client.work import OwnErrors, SyncWork
-from onbudget.core.attempt import Attempt, Failure
-from onbudget.core.call import Call
-from onbudget.core.dependency import Dependency
-from onbudget.core.errors import Error
-from onbudget.core.policy import Policy, Pool
-from onbudget.core.wire import KEY_HEADER, Header
+from onbudget.errors import Error
+from onbudget.http.semantics import KEY_HEADER, Header
+from onbudget.retries.attempt import AttemptState, Failure
+from onbudget.retries.call import Call
+from onbudget.retries.dependency import Dependency
+from onbudget.retries.hooks import Hooks, OnAttempt
+from onbudget.retries.operation import ErrorClasses, SyncOperation
+from onbudget.retries.policy import Policy
+from onbudget.retries.runners import refuse_hedge, run_sync
 from onbudget.telemetry.instrumentations import is_replaced, suppressing
 
 _BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
@@ -61,16 +65,25 @@ class Session(requests.sessions.Session):
     """`requests.Session`, with the arguments and the rules of `onbudget.Client`."""
 
     def __init__(
-        self, *, policy: Policy | None = None, pool: Pool | None = None, attempt_log: LogPath = None
+        self,
+        *,
+        policy: Policy | None = None,
+        pool: Pool | None = None,
+        attempt_log: LogPath = None,
+        on_attempt: OnAttempt | None = None,
+        retry_if: Callable[[requests.Response], bool] | None = None,
     ) -> None:
         super().__init__()
-        self._set_up(policy, pool or Pool(), attempt_log)
+        self._set_up(policy, pool or Pool(), attempt_log, Hooks(on_attempt, retry_if))
         for prefix in ("https://", "http://"):
             self.mount(prefix, HTTPAdapter(pool_maxsize=max(self._limits.max_idle_per_host, 1)))
 
-    def _set_up(self, policy: Policy | None, limits: Pool, attempt_log: LogPath) -> None:
-        self._caller, self._limits = Caller(policy, attempt_log), limits
-        self._arguments = policy, limits, attempt_log
+    def _set_up(
+        self, policy: Policy | None, limits: Pool, attempt_log: LogPath, hooks: Hooks
+    ) -> None:
+        self._caller, self._limits = Caller(policy, attempt_log, hooks), limits
+        self._arguments = policy, limits, attempt_log, hooks
+        hooks.refuse_async()
         self._rooms = _Rooms(limits.max_per_host)
         refuse_hedge(self._caller.policy)
 
@@ -109,8 +122,8 @@ class Session(requests.sessions.Session):
         policy = self._caller.policy if policy is None else checked(policy)
         refuse_hedge(policy)
         streamed = self.stream if options.get("stream") is None else options["stream"]
-        # requests reads the body of a redirect even when it does not follow it.
-        journey = Journey(self._caller, policy, time.monotonic, streamed=streamed, follows=True)
+        follows = options.get("allow_redirects", True)
+        journey = Journey(self._caller, policy, time.monotonic, streamed=streamed, follows=follows)
         if "timeout" in options and (limits := _connect_and_read(options["timeout"])):
             journey.outlast(max(limits[0] or 0, limits[1] or math.inf), limits[1])
         return journey
@@ -168,9 +181,9 @@ class _Governed(BaseAdapter):
         return response
 
 
-class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
+class _Exchange(Exchange[requests.Response], SyncOperation[requests.Response]):
     __slots__ = ("_adapter", "_options", "_request", "_rooms", "_start")
-    errors = OwnErrors.of(
+    errors = ErrorClasses.of(
         requests.ReadTimeout, requests.ConnectTimeout, requests.Timeout, requests.ConnectionError
     )
     instrumentation = (
@@ -197,7 +210,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         key = bool(request.headers.get(KEY_HEADER))
         super().__init__(journey, request.method, origin, url.path, key, kind)
 
-    def send(self, attempt: Attempt) -> requests.Response:
+    def send(self, attempt: AttemptState) -> requests.Response:
         request: Any = requests.PreparedRequest.__new__(type(self._request))
         vars(request).update(vars(self._request), headers=self._request.headers.copy())
         self.stamp(request.headers, attempt)
@@ -210,7 +223,8 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
             if not isinstance(self._adapter, HTTPAdapter):  # Its sockets are out of our reach.
                 options = options | {"timeout": self._time_left(attempt)}
             response = self._adapter.send(request, **options)
-            if self.journey.reads_body(response.status_code):
+            # requests reads the body of a redirect even when it does not follow it.
+            if not self.journey.streamed or response.status_code in REDIRECTS:
                 attempt.enter("body")
                 try:
                     _ = response.content
@@ -228,14 +242,14 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
         if self._start is not None and seekable(body):
             body.seek(self._start)
 
-    def _time_left(self, attempt: Attempt) -> Any:
+    def _time_left(self, attempt: AttemptState) -> Any:
         timeout = self._options.get("timeout")
         if (limits := _connect_and_read(timeout)) is None:
             return timeout
         connect = self.call.opening_timeout(attempt, limits[0] or self.call.policy.connect_timeout)
         return blocking.allowance(connect), blocking.allowance(limits[1])
 
-    def _follow_adapter(self, request: Any, attempt: Attempt, timeout: Any) -> None:
+    def _follow_adapter(self, request: Any, attempt: AttemptState, timeout: Any) -> None:
         """An adapter may fill in a timeout of its own. That too comes before our defaults."""
         limits = _connect_and_read(timeout)
         if limits is None or limits[1] is None:
@@ -272,7 +286,7 @@ class _Exchange(Exchange[requests.Response], SyncWork[requests.Response]):
             timed_out=isinstance(error, requests.Timeout) or self.caused_by(error, TimeoutError),
         )
 
-    def own_error(self, call: Call) -> Error:
-        error = super().own_error(call)
+    def limit_error(self, call: Call) -> Error:
+        error = super().limit_error(call)
         vars(error).update(request=self._request, response=None)
         return error

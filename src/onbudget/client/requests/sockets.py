@@ -19,7 +19,7 @@ from onbudget.client.exchange import (
     sets_aside,
 )
 from onbudget.client.pool import keepalive_options
-from onbudget.core.policy import Pool
+from onbudget.client.pool_settings import Pool
 
 if TYPE_CHECKING:
     from urllib3.connection import HTTPConnection as _Base

@@ -11,8 +11,8 @@ from typing import Any
 from onbudget.lab.deck import Hand
 from onbudget.lab.processes import Server
 from onbudget.lab.raw import RawCaller
-from onbudget.stores.folders import app_folder
-from onbudget.stores.shared_buckets import table_file
+from onbudget.middleware.ratelimit.shared_buckets import table_file
+from onbudget.middleware.storage.folders import app_folder
 
 PATIENCE = 1.0
 """How long a customer waits for an answer."""

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from onbudget.lab.demo import shop
 from onbudget.lab.faultserver import Attempts
-from onbudget.server.asgi import App, Message, Receive, Scope, Send
+from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 
 REPLY_LOST = 502
 """The one fault that strikes after the work, as when a proxy loses the answer."""

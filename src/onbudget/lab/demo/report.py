@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from onbudget.core.durations import format_duration
+from onbudget.durations import format_duration
 from onbudget.lab.demo.acts import Scene
 
 OPENING = Text.assemble(

@@ -1,0 +1,1 @@
+"""Settings: their types, the TOML file, the environment, and `onbudget check`."""

@@ -1,0 +1,192 @@
+"""`onbudget.toml` as typed values, with the environment laid over it."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from onbudget.client.pool_settings import Pool
+from onbudget.config.routes import Routes
+from onbudget.config.schema import build, check_keys, convert, keys_of
+from onbudget.config.settings import RouteSettings, ServerSettings
+from onbudget.config.toml_file import read_toml
+from onbudget.durations import Seconds, format_duration
+from onbudget.errors import ConfigError
+from onbudget.retries.policy import Policy
+
+if TYPE_CHECKING:
+    from onbudget.client.httpx import AsyncClient, Client
+
+DEFAULT_FILE = "onbudget.toml"
+_PREFIX = "ONBUDGET_"
+_SERVICE_LINK = re.compile(
+    r"(.*_)?(SERVICE_HOST=.*|SERVICE_PORT(_\w+)?=\d+|PORT=(tcp|udp|sctp)://.*"
+    r"|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=.*)"
+)
+"""What Kubernetes gives every pod for a Service with a name such as onbudget or onbudget-redis."""
+_DEPENDENCY_KEYS = {"url": str, "attempt_log": str, **keys_of(Policy), **keys_of(Pool)}
+
+
+@dataclass(frozen=True)
+class DependencySettings:
+    """One table under `[dependencies]`."""
+
+    url: str = field(repr=False)  # It may hold a password.
+    policy: Policy
+    pool: Pool
+    attempt_log: str | None
+
+
+@dataclass(frozen=True)
+class Config:
+    """A loaded `onbudget.toml`. Pass it to `Middleware` as `config=`, and make clients from it."""
+
+    source: str
+    server: ServerSettings
+    routes: Mapping[str, RouteSettings]
+    dependencies: Mapping[str, DependencySettings]
+
+    def async_client(self, name: str, **options: Any) -> "AsyncClient":
+        """A client for `[dependencies.NAME]`. `options` are `AsyncClient`'s."""
+        from onbudget.client.httpx import AsyncClient
+
+        return AsyncClient(**self._client_options(name, options))
+
+    def client(self, name: str, **options: Any) -> "Client":
+        """A sync client for `[dependencies.NAME]`. `options` are `Client`'s."""
+        from onbudget.client.httpx import Client
+
+        return Client(**self._client_options(name, options))
+
+    def _client_options(self, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        if name not in self.dependencies:
+            known = ", ".join(self.dependencies) or "none"
+            raise ConfigError(f"{self.source}: there is no [dependencies.{name}]. It has: {known}.")
+        settings = vars(self.dependencies[name]).copy()
+        if "limits" in options:
+            del settings["pool"]
+        return {"base_url": settings.pop("url"), **settings, **options}
+
+
+def load(path: str | os.PathLike[str] = DEFAULT_FILE) -> Config:
+    """Read a configuration. Variables that begin with `ONBUDGET_` override the file.
+
+    Raises `ConfigError`, with the file, the key and the remedy, for a bad file or for settings
+    that contradict each other.
+    """
+    config = parse(read_toml(path), os.fspath(path))
+    check_consistency(config)
+    return config
+
+
+def load_if_present(path: str | os.PathLike[str] | None) -> Config:
+    """For a command that needs no file: with none named and none here, only the variables."""
+    if path is None and not os.path.exists(DEFAULT_FILE):
+        return parse({}, "the environment")
+    return load(path or DEFAULT_FILE)
+
+
+def parse(document: Mapping[str, Any], source: str) -> Config:
+    """The values of a document, each valid by itself."""
+    if stray := [key for key in document if key in keys_of(ServerSettings)]:
+        raise ConfigError(f"{source}: {stray[0]} is outside any table. Put it under [server].")
+    check_keys(document, ("server", "routes", "dependencies"), f"{source}: the file")
+    server = dict(
+        check_keys(document.get("server", {}), keys_of(ServerSettings), f"{source}: [server]")
+    )
+    routes = _tables(document, "routes", source)
+    dependencies = _tables(document, "dependencies", source)
+    _override(server, dependencies)
+    config = Config(
+        source,
+        build(ServerSettings, server, f"{source}: [server]"),
+        {key: build(RouteSettings, t, f'{source}: [routes."{key}"]') for key, t in routes.items()},
+        {key: _dependency(t, f"{source}: [dependencies.{key}]") for key, t in dependencies.items()},
+    )
+    Routes(config.routes, f"{source}: [routes]")
+    return config
+
+
+def _tables(document: Mapping[str, Any], section: str, source: str) -> dict[str, dict[str, Any]]:
+    tables = document.get(section, {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        example = '[routes."POST /reports"]' if section == "routes" else "[dependencies.inventory]"
+        raise ConfigError(f"{source}: [{section}] holds one table for each, such as {example}.")
+    return {name: dict(table) for name, table in tables.items()}
+
+
+def _dependency(table: Mapping[str, Any], place: str) -> DependencySettings:
+    check_keys(table, _DEPENDENCY_KEYS, place)
+    url = convert(table.get("url", ""), str, f"{place} url")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f'{place} url must be an address such as "http://127.0.0.1:8081".')
+    return DependencySettings(
+        url,
+        build(Policy, {key: table[key] for key in table.keys() & keys_of(Policy)}, place),
+        build(Pool, {key: table[key] for key in table.keys() & keys_of(Pool)}, place),
+        convert(table.get("attempt_log"), str | None, f"{place} attempt_log"),
+    )
+
+
+def _override(server: dict[str, Any], dependencies: Mapping[str, dict[str, Any]]) -> None:
+    """Lay `ONBUDGET_BUDGET`, `ONBUDGET_DEPENDENCIES_INVENTORY_URL` and the like over the tables."""
+    targets = {
+        _variable(*section, key): (table, key, hint)
+        for section, table, keys in [
+            ((), server, keys_of(ServerSettings)),
+            (("server",), server, keys_of(ServerSettings)),
+            *((("dependencies", name), t, _DEPENDENCY_KEYS) for name, t in dependencies.items()),
+        ]
+        for key, hint in keys.items()
+    }
+    for variable, text in os.environ.items():
+        if not variable.startswith(_PREFIX):
+            continue
+        name = _variable(variable.removeprefix(_PREFIX))
+        if name not in targets:
+            if _SERVICE_LINK.fullmatch(f"{variable}={text}"):
+                continue
+            near = difflib.get_close_matches(name, targets, n=1, cutoff=0)[0]
+            raise ConfigError(f"{variable} is not a setting. Did you mean {near}?")
+        table, key, hint = targets[name]
+        is_list = hint in (tuple[str, ...], tuple[Seconds, ...] | None)
+        value = re.findall(r"""[^,\[\]"']*[^,\[\]"'\s]""", text) if is_list else text
+        table[key] = [item.strip() for item in value] if is_list else value
+        convert(table[key], hint, variable)  # So that a fault names the variable, not the file.
+
+
+def _variable(*parts: str) -> str:
+    return _PREFIX + re.sub(r"[^A-Z0-9]+", "_", "_".join(parts).upper())
+
+
+def check_consistency(config: Config) -> None:
+    """Refuse settings that cannot both hold. `onbudget check` looks further."""
+    server = config.server
+    for name, route in config.routes.items():
+        place = f'{config.source}: [routes."{name}"]'
+        if (route.require_key or route.transaction) and not server.idempotency:
+            key = "require_key" if route.require_key else "transaction"
+            raise ConfigError(f"{place} {key} needs [server] idempotency, which is off. Drop one.")
+    budgets = [server.budget, *(r.budget for r in config.routes.values() if r.budget is not None)]
+    if budgets == [ServerSettings.budget]:  # Nobody wrote it: the file may be a client's alone.
+        budgets = [math.inf]
+    for name, dependency in config.dependencies.items():
+        place, policy = f"{config.source}: [dependencies.{name}]", dependency.policy
+        if not policy.timeouts or len(policy.timeouts) < 2:
+            continue
+        for limit, key in ((policy.call_limit, "total"), (max(budgets), "[server] budget")):
+            if limit <= policy.timeouts[0]:
+                raise ConfigError(
+                    f"{place} timeouts begins with {format_duration(policy.timeouts[0])}, which "
+                    f"uses up {key} ({format_duration(limit)}), so a slow attempt is never "
+                    f"retried. Shorten the timeout, or raise {key}."
+                )

@@ -1,0 +1,73 @@
+"""Turn a table of settings into a dataclass, or say which key is wrong and how to mend it."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from onbudget.durations import Seconds, parse_duration, to_seconds
+from onbudget.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def keys_of(kind: type) -> dict[str, Any]:
+    """The keys that a dataclass takes, with their types."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
+
+
+def check_keys(table: object, known: Collection[str], place: str) -> Mapping[str, Any]:
+    """`table`, if it is one and has only `known` keys. `place` begins every message."""
+    if not isinstance(table, Mapping):
+        raise ConfigError(f"{place} must be a table of keys, not {table!r:.60}.")
+    for key in table:
+        if key not in known:
+            near = difflib.get_close_matches(str(key).lower(), list(known), n=1)
+            remedy = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(known)}."
+            raise ConfigError(f"{place} has an unknown key {key!r}. {remedy}")
+    return table
+
+
+def build(kind: type[T], table: object, place: str, *, written: bool = True) -> T:
+    """Make the dataclass `kind` from `table`.
+
+    With `written`, a person typed the values, so durations carry a unit. Otherwise a program
+    passed them, and durations may also be seconds or a `timedelta`.
+    """
+    hints = keys_of(kind)
+    values = {
+        key: convert(value, hints[key], f"{place} {key}", written=written)
+        for key, value in check_keys(table, hints, place).items()
+    }
+    try:
+        return kind(**values)
+    except ConfigError as error:
+        raise ConfigError(f"{place} {error}") from None
+
+
+def convert(value: object, hint: Any, name: str, *, written: bool = True) -> Any:
+    """Check one value against its type."""
+    choices = (hint, *get_args(hint))
+    if Seconds in choices and get_origin(hint) is not tuple:
+        return _duration(value, name, written)
+    if tuple[Seconds, ...] in choices:
+        if not isinstance(value, list | tuple):
+            raise ConfigError(f'{name} = {value!r} must be a list, such as ["300ms", "300ms"].')
+        return tuple(_duration(item, name, written) for item in value)
+    try:
+        return msgspec.convert(value, hint, strict=False)
+    except msgspec.ValidationError as error:
+        wanted = str(error).replace("`", "").replace(" | null", "")
+        raise ConfigError(f"{name} = {value!r:.60} is not valid. {wanted}.") from None
+
+
+def _duration(value: object, name: str, written: bool) -> float:
+    if value is None or str(value).lower() == "none":
+        return math.inf
+    if written or isinstance(value, str):
+        return parse_duration(value, name)
+    return to_seconds(value, name)

@@ -1,0 +1,100 @@
+"""The settings of a server: those of each request, of one route, and of its connections."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from ipaddress import ip_network
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta
+
+from onbudget.durations import Seconds
+from onbudget.errors import ConfigError
+
+Rate: TypeAlias = Annotated[float, Meta(gt=0, le=1e9)]
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**40)]
+
+
+def under_kubernetes() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What both the whole server and one route can limit. A request must pass both."""
+
+    rate: Rate | None = None
+    burst: Count | None = None
+    caller_rate: Rate | None = None
+    caller_burst: Count | None = None
+    max_concurrency: Count | None = None
+
+    def __post_init__(self) -> None:
+        for rate, burst in (("rate", "burst"), ("caller_rate", "caller_burst")):
+            if getattr(self, rate) is None and getattr(self, burst) is not None:
+                raise ConfigError(f"{burst} means nothing without {rate}. Set {rate} too.")
+            if getattr(self, rate) is not None and getattr(self, burst) is None:
+                object.__setattr__(self, burst, math.ceil(2 * getattr(self, rate)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteSettings(Limits):
+    """One table under `[routes]`. A budget of `None` is the server's; `math.inf` is none."""
+
+    budget: Seconds | None = None
+    require_key: bool = False
+    transaction: bool = False
+    priority: Literal["critical", "normal", "sheddable"] = "normal"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSettings(Limits):
+    """The keys of `[server]` that the middleware applies."""
+
+    budget: Seconds = 10.0
+    overrun: Seconds = 10.0
+    trusted_proxies: tuple[str, ...] = ()
+    caller_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    store: str | None = field(default=None, repr=False)  # A URL may hold a password.
+    store_dir: str | None = None
+    name: Annotated[str, Meta(min_length=1, max_length=80)] | None = None
+    idempotency: bool = True
+    max_keyed_request: Count = 8 * 2**20
+    max_keyed_response: Annotated[int, Meta(ge=0, le=2**28)] = 2**20
+    max_keyed_memory: Count = 256 * 2**20
+    max_store_size: Count = 4 * 2**30
+    shedding: bool = True
+    probes: bool = True
+    metrics: bool = False
+    access_log: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for proxy in set(self.trusted_proxies) - {"*"}:
+            try:
+                ip_network(proxy, strict=False)
+            except ValueError:
+                raise ConfigError(
+                    f'trusted_proxies has {proxy!r}. Write addresses or networks, as "10.0.0.0/8".'
+                ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(RequestSettings):
+    """All of `[server]`: the middleware's keys, and those that need `onbudget serve`."""
+
+    read_header_timeout: Seconds = 3.0
+    read_timeout: Seconds = 5.0
+    write_timeout: Seconds = 10.0
+    # Above the 60 s of AWS's load balancer and of nginx: the proxy must be the one that closes.
+    idle_timeout: Seconds = 75.0
+    shutdown_grace: Seconds = 10.0
+    drain_delay: Seconds = field(default_factory=lambda: 5.0 if under_kubernetes() else 0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("read_header_timeout", "read_timeout", "write_timeout", "idle_timeout"):
+            if getattr(self, key) == 0:
+                raise ConfigError(f'{key} = 0 would cut every connection. For no limit: "none".')
+        if self.drain_delay == math.inf:
+            raise ConfigError('drain_delay = "none" would never end. For no delay: "0s".')

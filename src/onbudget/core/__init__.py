@@ -1,1 +1,0 @@
-"""The rules. Nothing here touches a socket or a file."""

@@ -1,0 +1,1 @@
+"""Deadlines: the current scope, the blocks that change it, timers and headers."""

@@ -1,0 +1,95 @@
+"""The errors that end a call, and the status that each becomes when a handler does not catch it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from onbudget.outcomes import Attempt, Limit
+
+_PASSED_ON = {429: 503, 503: 503, 504: 504}
+"""A dependency's statuses that we pass on. Its 429 is not our caller's fault, so it becomes 503."""
+
+
+class ConfigError(ValueError):
+    """A setting, file or argument is wrong. The message says where, and how to fix it."""
+
+
+class Error(Exception):
+    """One of our limits ended a call. `limit` names it, and `attempts` lists its attempts."""
+
+    def __init__(
+        self, message: str = "", *, limit: Limit = "budget", attempts: Iterable[Attempt] = ()
+    ) -> None:
+        Exception.__init__(self, message)
+        self.limit, self.attempts = limit, tuple(attempts)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A class that also has an HTTP library's error as its base cannot be found by its name.
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        return kind, self.args, {"limit": self.limit, "attempts": self.attempts}
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """Time ran out. `limit` is "budget", "total", "ladder" or "headers"."""
+
+    onbudget_status = 504
+
+
+class CircuitOpen(Error):
+    """The dependency has been failing every call, so this one was not sent."""
+
+    onbudget_status = 503
+
+
+class PoolFull(Error):
+    """There was no room on our side for one more call. The dependency is not at fault."""
+
+    onbudget_status = 503
+
+
+def mark_status(error: BaseException, status: int) -> None:
+    """Mark an HTTP library's own error as one that ended a call, and give it a status."""
+    error.onbudget_status = status  # type: ignore[attr-defined]
+
+
+def status_for(error: BaseException | None) -> int | None:
+    """The status for an error that a handler did not catch, or `None` if it is the app's own."""
+    if isinstance(error, BaseExceptionGroup):
+        statuses = [status_for(member) for member in error.exceptions]
+        return None if None in statuses else statuses[0]
+    for cause in causes(error):
+        if status := getattr(cause, "onbudget_status", None):
+            return int(status)
+        if isinstance(cause, BaseExceptionGroup):
+            return status_for(cause)
+        if (response := response_behind(cause)) is not None:
+            return _PASSED_ON.get(response[0])
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and the errors that it wraps, as an SDK's wraps its HTTP library's.
+
+    An error that only happened while another was being handled is a bug, and wraps nothing.
+    """
+    for _ in range(8):
+        if error is None:
+            return
+        yield error
+        cause, context, kind = error.__cause__, error.__context__, type(error)
+        # Starlette's `BaseHTTPMiddleware` raises an error again with its context as its cause.
+        # Only the class then tells a bug, such as a `KeyError`, from a wrapper.
+        raised_again = cause is not None and context is not None and cause is not context
+        if raised_again and kind.__module__ == "builtins" and kind not in (Exception, RuntimeError):
+            return
+        error = cause or (context if any(each is context for each in error.args) else None)
+
+
+def response_behind(error: BaseException) -> tuple[int, Any] | None:
+    """The status and headers that an error such as that of `raise_for_status()` reports."""
+    response: Any = getattr(error, "response", None)  # httpx, requests and most SDKs.
+    status = getattr(response, "status_code", None)
+    if hasattr(error, "request_info"):  # aiohttp.
+        response, status = error, getattr(error, "status", None)
+    elif hasattr(error, "http_status"):  # Stripe.
+        response, status = error, error.http_status
+    return (status, getattr(response, "headers", None) or {}) if isinstance(status, int) else None

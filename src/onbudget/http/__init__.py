@@ -1,0 +1,1 @@
+"""Facts about HTTP that clients, the middleware and the planner all use."""

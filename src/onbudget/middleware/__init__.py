@@ -1,0 +1,1 @@
+"""The ASGI middleware. Each subfolder but `storage` is one of its layers."""

@@ -1,0 +1,1 @@
+"""The budget layer: answer 504 on time, and stop the handler."""

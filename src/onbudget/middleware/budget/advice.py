@@ -1,0 +1,37 @@
+"""For the log line of a 504: which setting ended the request."""
+
+import json
+
+from onbudget.deadlines.scope import RequestDeadline
+from onbudget.errors import Error, causes
+from onbudget.http.paths import fold_ids
+from onbudget.middleware.asgi import Scope
+from onbudget.middleware.context import CONTEXT
+from onbudget.middleware.templates import route_template
+
+_NEARLY_OVER = 0.01
+"""A call gives up a moment before its deadline, when no attempt fits any more."""
+_SETTINGS = {"total": "total", "ladder": "timeouts", "headers": "header_timeout"}
+
+
+def for_budget(scope: Scope, *, shortened: bool) -> str:
+    if shortened:
+        return "Its caller set that limit, with a deadline header."
+    route = scope[CONTEXT].route
+    if route.settings.budget is not None:
+        return f'To allow more, raise `budget` under [routes."{route.name}"].'
+    path = route_template(scope, None) or fold_ids(scope["path"])
+    name = json.dumps(route.name or f"{scope['method']} {path}")
+    return f"To allow more, raise `budget` under [server], or set it under [routes.{name}]."
+
+
+def for_error(scope: Scope, error: BaseException) -> str:
+    limit = next((cause.limit for cause in causes(error) if isinstance(cause, Error)), None)
+    request: RequestDeadline = scope[CONTEXT].budget.deadline
+    if limit == "budget" and request.left() < _NEARLY_OVER:
+        return for_budget(scope, shortened=request.shortened)
+    if limit == "budget":
+        return "A `deadline()` block in the handler ran out."
+    if setting := _SETTINGS.get(limit or ""):
+        return f"To give the call more time, raise `{setting}` in its policy."
+    return "A dependency timed out."

@@ -1,0 +1,1 @@
+"""The idempotency layer: a write with a key runs once."""

@@ -1,0 +1,258 @@
+"""Run a write whose key we hold, and store what came of it."""
+
+import asyncio
+import contextvars
+import math
+import sys
+from contextlib import suppress
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from onbudget.config.settings import RequestSettings
+from onbudget.deadlines.timers import Timer
+from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
+from onbudget.middleware.budget.budget import Budget
+from onbudget.middleware.context import CONTEXT, RequestContext
+from onbudget.middleware.idempotency import redirects
+from onbudget.middleware.idempotency.spool import Spool
+from onbudget.middleware.idempotency.stores.keeper import Keeper
+from onbudget.middleware.idempotency.stores.protocol import Claim, Response
+from onbudget.middleware.idempotency.timeouts import stopped_waiting
+from onbudget.middleware.problems import forbid_retry
+from onbudget.retries.keys import DerivedKeys
+
+RECORDING = "onbudget.recording"
+FAILED = Response(500, [], None)
+"""The handler raised. Whatever answer that led to was made outside this layer."""
+HOLD = 2.0
+"""An app may commit after its response, so that is stored when the app returns, or this late."""
+_STORE_WAIT = 0.25
+"""The longest wait for the store to take an outcome. After that the storing goes on behind."""
+_MARK_WAIT = 2.0
+"""As long as a claim waits. A store that takes longer is away, and the mark follows later."""
+_NOT_ALLOWED = frozenset({401, 403, 405, 407})
+_NOTHING_DONE = _NOT_ALLOWED | {429, 503}
+_UNRECORDABLE = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
+
+
+class _Body(Enum):
+    OPEN = auto()
+    WHOLE = auto()
+    LOST = auto()
+    """Too large to keep, or shorter than its Content-Length."""
+    CUT = auto()
+    """The app was told that its caller has gone. Any end that it sends now may be a false one."""
+
+
+class _Key(Enum):
+    """What the store has been told. It only moves down this list."""
+
+    HELD = auto()
+    STORED = auto()
+    """The response. It is withdrawn if the app then fails."""
+    SETTLED = auto()
+    """That the key is free, or its outcome unknown, whatever the app does from here on."""
+
+
+class Recording:
+    def __init__(
+        self, keeper: Keeper, claim: Claim, settings: RequestSettings, scope: Scope, spool: Spool
+    ) -> None:
+        self._keeper, self._claim, self._spool = keeper, claim, spool
+        self._settings, self._scope = settings, scope
+        self._visit: RequestContext = scope[CONTEXT]
+        self._budget: Budget = scope[CONTEXT].budget
+        self._transaction = self._visit.route.settings.transaction
+        self._head: Response | None = None
+        self._body = _Body.OPEN
+        self._length: int | None = None
+        self._size = 0
+        self._streamed = self._ended = False
+        self._gone_since = math.inf
+        self._key = _Key.HELD
+        self._hold: Timer | None = None
+        self._storing_late: asyncio.Task[None] | None = None
+
+    async def run(self, app: App, receive: Receive, send: Send, derived: DerivedKeys) -> None:
+        self._receive, self._send, self._derived = receive, send, derived
+        scope = self._scope
+        scope[RECORDING] = self
+        if offered := scope.get("extensions"):
+            scope["extensions"] = {k: v for k, v in offered.items() if k not in _UNRECORDABLE}
+        try:
+            with derived:
+                await app(scope, self.receive, self.send)
+        except BaseException as error:
+            await self._end(error)
+            raise
+        else:
+            await self._end(None)
+
+    async def hand_over(self) -> None:
+        """A middleware further in has its own store and its own idea of callers. It decides."""
+        self._key = _Key.SETTLED
+        await self._keeper.release(self._claim)
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect" and not self._ended:
+            self._cut()
+        return message
+
+    async def send(self, message: Message) -> None:
+        last = message["type"] == "http.response.body" and not message.get("more_body")
+        if message["type"] == "http.response.start" and self._key is _Key.HELD:
+            message = await self._start(message)
+        elif message["type"] == "http.response.body":
+            await self._add(message.get("body", b""), last)
+        if last:  # From here on, a server may carry this context over to another request.
+            self._derived.open = False
+        try:
+            await self._send(message)
+        except OSError:  # How some servers say that the caller has gone.
+            now = self._visit.timers.clock()
+            self._gone_since = min(self._gone_since, now)
+            late = now - self._gone_since > self._settings.overrun
+            if self._key is _Key.SETTLED or (late and not last):
+                self._cut()
+                raise
+        except Exception:
+            self._cut()
+            raise
+
+    async def _start(self, message: Message) -> Message:
+        # Copied, since outer middleware changes a message in place.
+        headers = [(bytes(name).lower(), bytes(v)) for name, v in message.get("headers", ())]
+        head = Response(message["status"], headers, None)
+        # A framework makes its error response while it handles the error.
+        in_doubt = self._budget.stopped or self._may_still_commit(head.status, sys.exception())
+        frees = not in_doubt and (
+            self._says_undone(head.status) or redirects.is_to_itself(head, self._scope)
+        )
+        if head.status >= 400 and not frees:
+            head = replace(head, headers=forbid_retry(headers))
+        if in_doubt or frees:
+            # Before the caller hears of it, since its next try may have new credentials.
+            await self._settle(frees=frees)
+        else:
+            self._head = head
+            length = dict(headers).get(b"content-length", b"")
+            if head.status in (204, 304):
+                self._length = 0
+            elif length.isdigit():
+                self._length = int(length)
+            # A rerun must not follow this answer, and the next hop must wait until it is stored.
+            if self._transaction or head.status in redirects.STATUSES:
+                await asyncio.wait([self._keeper.mark_answered(self._claim)], timeout=_MARK_WAIT)
+            await self._add(b"", last=False)
+        return {**message, "headers": list(head.headers)}
+
+    async def _add(self, chunk: bytes, last: bool) -> None:
+        if self._head is None or self._key is _Key.SETTLED:
+            return
+        self._size += len(chunk)
+        self._streamed |= bool(chunk) and not last
+        self._ended = last or self._size == self._length
+        kept = self._body is _Body.OPEN and await self._keep(chunk)
+        if self._body is _Body.OPEN and (self._ended or not kept):
+            whole = kept and self._length in (None, self._size)
+            self._body = _Body.WHOLE if whole else _Body.LOST
+        if self._body in (_Body.LOST, _Body.CUT):
+            self._spool.close()
+        if self._body is not _Body.OPEN and self._hold is None:
+            timers = self._visit.timers
+            self._hold = timers.schedule(timers.clock() + HOLD, self._store_late)
+
+    async def _keep(self, chunk: bytes) -> bool:
+        if self._size <= self._settings.max_keyed_response:
+            with suppress(OSError):
+                await self._spool.append(chunk)
+                return True
+        return False
+
+    def _cut(self) -> None:
+        if self._body is not _Body.WHOLE:
+            self._body = _Body.CUT
+
+    def _store_late(self) -> None:
+        loop = self._visit.timers.loop
+        self._storing_late = loop.create_task(self._store(), context=contextvars.Context())
+
+    async def _end(self, error: BaseException | None) -> None:
+        """The app has returned, or raised `error`."""
+        self._scope.pop(RECORDING, None)
+        if self._hold is not None:
+            self._visit.timers.cancel(self._hold)
+        if self._storing_late is not None:
+            self._storing_late.cancel()
+        try:
+            if self._key is not _Key.SETTLED:
+                await self._conclude(error)
+        finally:
+            if self._key is _Key.HELD:  # Cancelled while the body was read from its file.
+                self._finish(self._head)
+            self._spool.close()
+
+    async def _conclude(self, error: BaseException | None) -> None:
+        failed = isinstance(error, Exception) and not self._budget.stopped
+        if self._head is None:
+            # An app that returns without an answer has swallowed a cancellation.
+            if not failed or self._may_still_commit(500, error):
+                await self._settle(frees=False)
+            elif self._transaction:
+                await self._settle(frees=True)
+            else:
+                await self._wait(self._finish(FAILED))
+        elif error is None or self._body is _Body.CUT:
+            await self._store()
+        elif failed and self._head.status >= 400:
+            # Frameworks raise an error again once they have sent its response.
+            if self._streamed and self._length is None:
+                self._body = _Body.LOST
+            await self._store()
+        else:  # The commit may have been what failed.
+            await self._settle(frees=False)
+
+    def _says_undone(self, status: int) -> bool:
+        """Whether the status means that the write was rolled back, or never begun."""
+        return (self._transaction and status >= 400) or (
+            status in _NOTHING_DONE and self._visit.failed_with is None
+        )
+
+    def _may_still_commit(self, status: int, error: BaseException | None) -> bool:
+        """Whether such a status follows a wait that was given up. Then the app cannot know."""
+        if status in _NOT_ALLOWED or not self._says_undone(status):
+            return False
+        return (
+            (status == 504 and self._visit.failed_with is None)
+            or self._budget.cancelled_by_others()
+            or stopped_waiting(error, *self._budget.deadline.errors)
+        )
+
+    async def _settle(self, *, frees: bool) -> None:
+        """Free the key, or else record that the outcome is unknown, in place of any response."""
+        self._key = _Key.SETTLED
+        keeper, claim = self._keeper, self._claim
+        await self._wait(keeper.release(claim) if frees else keeper.finish(claim, None))
+
+    async def _store(self) -> None:
+        if self._key is not _Key.HELD or self._head is None:
+            return
+        body = None
+        if self._body is _Body.WHOLE:
+            with suppress(OSError):
+                kept = await self._spool.with_whole(bytes)
+                body = kept if len(kept) == self._size else None
+        await self._wait(self._finish(replace(self._head, body=body)))
+        self._spool.close()
+
+    def _finish(self, response: Response | None) -> asyncio.Future[None]:
+        self._key = _Key.STORED
+        return self._keeper.finish(self._claim, response)
+
+    async def _wait(self, stored: asyncio.Future[None]) -> None:
+        left = self._budget.deadline.left()  # A slow store must not make a 504 of an answer.
+        await asyncio.wait(
+            [stored], timeout=min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
+        )

@@ -1,0 +1,1 @@
+"""Where idempotency keys are kept: SQLite or Redis."""

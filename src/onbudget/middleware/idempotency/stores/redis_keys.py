@@ -1,0 +1,278 @@
+"""Idempotency records in Redis, one hash each, for a fleet.
+
+Nothing tells one machine that a process on another has died. So a claim is a lease, which its
+holder renews.
+"""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.msgpack import decode, encode
+
+from onbudget.config.settings import RequestSettings
+from onbudget.middleware.idempotency.stores import bodies
+from onbudget.middleware.idempotency.stores.protocol import (
+    KEY_LIFETIME,
+    Claim,
+    Record,
+    Response,
+    StoreFull,
+    log,
+)
+from onbudget.middleware.idempotency.stores.redis_bodies import RedisBodies
+from onbudget.middleware.idempotency.stores.redis_memory import (
+    MEMORY,
+    SMALLEST_PIECE,
+    Upload,
+    download,
+)
+from onbudget.middleware.storage.redis_link import NOW, Link
+
+VERSION = 2
+"""Version 1 differs only in its fingerprints. A worker that cannot compare a fingerprint must
+answer 503, and not a 422 that may lead its caller to use a new key."""
+LEASE = 5.0
+_STORED, _MEMORY_UNKNOWN, _RESTORED = 1, 2, 3
+"""What a script may return. A negative number is the bytes of memory that it lacks."""
+_TRIES_TO_MAKE_ROOM = 8
+_CHECK_FOR_LOSS_EVERY = 1.0
+_REPORT_LOSS_EVERY = 10.0
+
+_PRELUDE = f"""{NOW}{MEMORY}
+local record, void, upload = unpack(KEYS)
+local token, fingerprint, claim, lease, lifetime, extra = unpack(ARGV)
+local version, holder, held_for, lapses, doubted, response = unpack(redis.call('HMGET', record,
+  'version', 'token', 'fingerprint', 'lapses', 'doubted', 'response'))
+if version and version ~= '1' and version ~= '{VERSION}' then
+  if extra == 'release' then return end
+  return redis.error_reply('ERR a record has format version ' .. version ..
+    ', and this onbudget reads {VERSION}. Upgrade onbudget')
+end
+local ours = holder == token and not response
+local function hold(lapses)
+  redis.call('HSET', record, 'version', {VERSION}, 'token', token, 'fingerprint', fingerprint,
+    'claim', claim, 'lapses', lapses, 'doubted', 0)
+  redis.call('PEXPIRE', record, lifetime)
+end
+"""
+_CLAIM = f"""{_PRELUDE}
+if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint, 0}} end
+if response then
+  local piece = #response > {SMALLEST_PIECE} and select(2, memory()) or #response
+  return {{'done', held_for, 0, string.sub(response, 1, piece), #response, holder}}
+end
+if holder and not ours then
+  local answered = redis.call('HGET', record, 'answered') == holder and 1 or 0
+  if tonumber(lapses) > now then return {{'running', held_for, answered}} end
+  local died = lapses ~= '0' and held_for == fingerprint and answered == 0
+  if not (died and extra == 'rerun') then return {{'unknown', held_for, answered}} end
+  -- It may be Redis that was away. Before a write runs again, its holder gets a last chance.
+  if doubted == '0' then
+    redis.call('HSET', record, 'lapses', now + lease / 2, 'doubted', 1)
+    return {{'running', held_for, 0}}
+  end
+end
+local free = memory()
+if free and free < 0 then return free end
+local held, failure = pcall(hold, now + lease)
+if held then return free and {_STORED} or {_MEMORY_UNKNOWN} end
+if string.find(failure.err or failure, 'OOM ', 1, true) then return -1 end
+error(failure)
+"""
+_RENEW = f"""{_PRELUDE}
+if ours and lapses ~= '0' or not holder and redis.call('EXISTS', void) == 0 then
+  write_even_if_full()
+  hold(now + lease)
+  if extra == 'answered' then redis.call('HSET', record, 'answered', token) end
+  if not holder then return {_RESTORED} end
+end
+"""
+# With no holder, Redis has lost the claim in a restart. The outcome is worth keeping even so.
+_FINISH = f"""{_PRELUDE}
+if upload then
+  extra = redis.call('GET', upload)
+  if not extra then return redis.error_reply('ERR a response was lost on its way') end
+  redis.call('DEL', upload)
+end
+if holder == token and response and extra == '' then
+  -- The mark stops a copy of the response that timed out and is still on its way.
+  redis.call('HDEL', record, 'response')
+  redis.call('HSET', record, 'withdrawn', token)
+elseif (ours or not holder) and redis.call('HGET', record, 'withdrawn') ~= token then
+  local free = not upload and #extra > {bodies.LARGE} and memory()
+  if free and free < #extra then return free - #extra end
+  write_even_if_full()
+  hold(0)
+  if extra ~= '' then redis.call('HSET', record, 'response', extra) end
+  return {_STORED}
+end
+"""
+# A renewal, or a claim that timed out, may still be on its way. It must not take the key again.
+_RELEASE = f"""{_PRELUDE}
+write_even_if_full()
+if ours then redis.call('DEL', record) end
+redis.call('SET', void, 1, 'EX', ours and 30 or 900)
+"""
+_EXISTS = "return redis.call('EXISTS', KEYS[1])"
+_UNKNOWN = f"""{NOW}
+local lapses, claim = unpack(redis.call('HMGET', KEYS[1], 'lapses', 'claim'))
+if lapses and tonumber(lapses) <= now and redis.call('HEXISTS', KEYS[1], 'response') == 0 then
+  return claim
+end
+"""
+
+
+class RedisKeys:
+    threads = 8
+
+    def __init__(
+        self,
+        url: str,
+        name: str,
+        lifetime: float = KEY_LIFETIME,
+        lease: float = LEASE,
+        limit: int = RequestSettings.max_store_size,
+    ) -> None:
+        self._link = Link(url, name)
+        self._prefix = f"onbudget:{self._link.name}"
+        self._lifetime = lifetime
+        self._times = (lease, round(lifetime * 1000))
+        self._bodies = RedisBodies(self._link, limit, self._times[1])
+        self._warned_of_eviction = False
+        self._sample: tuple[str, float] | None = None
+        """A record that we finished, and a time until which it must exist."""
+        self._sample_checked = self._loss_reported = -math.inf
+        self._answered: set[str] = set()
+        """The tokens of running claims, so that one that is put back gets its mark again."""
+
+    def claim(self, claim: Claim) -> Record | None:
+        self._check_for_loss()
+        found = self._with_room(lambda: self._run(_CLAIM, claim, "rerun" if claim.rerun else ""))
+        if isinstance(found, list):
+            return self._read(claim, *found) or self.claim(claim)
+        if found < 0:
+            raise StoreFull(
+                f"{self._link.place} is close to its maxmemory, where it would lose or refuse "
+                "keys. Give it more memory, or move other data out of it."
+            )
+        if found == _MEMORY_UNKNOWN and not self._warned_of_eviction:
+            self._warned_of_eviction = True
+            log.warning(
+                "%s does not report its memory, so keys may be evicted when it is full. Allow the "
+                "INFO command, or set its maxmemory-policy to noeviction.",
+                self._link.place,
+            )
+        return None
+
+    def renew(self, claim: Claim) -> None:
+        mark = "answered" if claim.token in self._answered else ""
+        if self._run(_RENEW, claim, mark) == _RESTORED:
+            self._report_loss()
+
+    def mark_answered(self, claim: Claim) -> None:
+        self._answered.add(claim.token)
+        self.renew(claim)
+
+    def finish(self, claim: Claim, response: Response | None) -> None:
+        if response is None:
+            self._sample = None  # It may be this record, which an operator can now release.
+            self._run(_FINISH, claim)
+        else:
+            self._keep(claim, response)
+        self._answered.discard(claim.token)
+
+    def release(self, claim: Claim) -> None:
+        self._run(_RELEASE, claim, "release")
+        self._answered.discard(claim.token)
+
+    def unknown(self) -> list[Claim]:
+        with self._link.connected() as client:
+            records = set(client.scan_iter(f"{self._prefix}:key:*", count=1000))
+            found = (self._link.run(_UNKNOWN, [record]) for record in records)
+            return [decode(claim, type=Claim) for claim in found if claim]
+
+    def close(self) -> None:
+        self._bodies.flush()
+        self._link.close()
+
+    def _read(
+        self, claim: Claim, state: Any, fingerprint: bytes, answered: int, *start: Any
+    ) -> Record | None:
+        """`None` if the response was dropped or withdrawn while it was being read."""
+        if not start:
+            return Record(state.decode(), fingerprint, answered=bool(answered))
+        if (response := download(self._link, self._names(claim)[0], *start)) is None:
+            return None
+        with self._link.connected():  # Turns a record that cannot be read into a StoreError.
+            return Record("done", fingerprint, decode(response, type=Response))
+
+    def _keep(self, claim: Claim, response: Response) -> None:
+        record = self._names(claim)[0]
+        outcome = self._send(claim, stored := encode(response))
+        if _lacking(outcome):
+            outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
+        if outcome == _STORED:
+            self._sample = self._sample or (record, time.time() + self._lifetime / 2)
+            self._bodies.add(record, response.status, len(stored))
+
+    def _send(self, claim: Claim, response: bytes) -> Any:
+        if (size := len(response)) > SMALLEST_PIECE:
+            upload = Upload(self._link, f"{self._prefix}:upload:{_slot(claim)}", response)
+            if _lacking(piece := self._with_room(upload.reserve, size)):
+                return piece
+            if piece < size:
+                upload.send(piece)
+                return self._run(_FINISH, claim, "", upload.key)
+        return self._with_room(lambda: self._run(_FINISH, claim, response), size)
+
+    def _check_for_loss(self) -> None:
+        """Redis does not say that it was emptied, so look for a record that must be there."""
+        sample, now = self._sample, time.monotonic()
+        if sample is None or now < self._sample_checked + _CHECK_FOR_LOSS_EVERY:
+            return
+        self._sample_checked = now
+        record, until = sample
+        if time.time() > until:
+            self._sample = None
+        elif not self._link.run(_EXISTS, [record]) and self._sample is sample:
+            self._report_loss()
+
+    def _report_loss(self) -> None:
+        """One loss shows in every running claim, and gets one line."""
+        self._sample = None
+        if (now := time.monotonic()) > self._loss_reported + _REPORT_LOSS_EVERY:
+            self._loss_reported = now
+            log.error(
+                "%s has lost idempotency keys, so their repeats will run again. It was emptied, "
+                "restarted without persistence, or evicted them.",
+                self._link.place,
+            )
+
+    def _with_room(self, write: Callable[[], Any], size: int = 0) -> Any:
+        """The larger a write is, the more responses may be dropped for it."""
+        outcome = write()
+        for _ in range(_TRIES_TO_MAKE_ROOM + 2 * size // (bodies.BATCH * bodies.SMALL)):
+            if not (_lacking(outcome) and self._bodies.make_room(-outcome)):
+                break
+            outcome = write()
+        return outcome
+
+    def _run(self, script: str, claim: Claim, extra: bytes | str = "", *keys: str) -> Any:
+        facts = (claim.token, claim.fingerprint, encode(claim))
+        return self._link.run(script, [*self._names(claim), *keys], *facts, *self._times, extra)
+
+    def _names(self, claim: Claim) -> tuple[str, str]:
+        """The Redis keys of the claim's record, and of the mark that makes the claim void."""
+        slot = _slot(claim)
+        return f"{self._prefix}:key:{slot}", f"{self._prefix}:void:{slot}:{claim.token}"
+
+
+def _slot(claim: Claim) -> str:
+    return "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
+
+
+def _lacking(outcome: object) -> bool:
+    return isinstance(outcome, int) and outcome < 0

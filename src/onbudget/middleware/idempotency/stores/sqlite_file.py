@@ -1,0 +1,217 @@
+"""A connection to the SQLite file that is at a path now.
+
+An open file that is removed or replaced goes on working, but only for those who have it open. So
+each use first checks that the path still leads to it. Otherwise the workers would drift apart.
+"""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from onbudget.middleware.idempotency.stores.protocol import StoreError
+from onbudget.middleware.storage.folders import make_private
+
+if os.name == "posix":
+    from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
+
+_BUSY_TIMEOUT = 2.0
+_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+
+Rescue = Callable[[sqlite3.Connection, sqlite3.Connection], None]
+
+
+class SqliteFile:
+    """`rescue(old, new)` may copy rows from a removed file to the one that we make in its place."""
+
+    def __init__(
+        self, path: Path, version: int, schema: Sequence[str], rescue: Rescue | None = None
+    ) -> None:
+        self.path, self._version, self._schema, self._rescue = path, version, schema, rescue
+        self.lost = False
+        """Set when the file turns out to have been removed or replaced. Its user resets it."""
+        self._files = [f"{path}{suffix}" for suffix in ("", "-wal", "-shm")]
+        self._inodes: list[tuple[int, int] | None] = []
+        self.turn = threading.RLock()
+        """Held by the thread that uses the connection."""
+        self._db: sqlite3.Connection | None = None
+
+    @contextmanager
+    def connected(self) -> Iterator[sqlite3.Connection]:
+        with self.turn:
+            try:
+                if self._db is None or self._inodes != [*map(inode, self._files)]:
+                    self._reopen()
+                assert self._db is not None
+                changes = self._db.total_changes
+                yield self._db
+                if self._db.total_changes != changes and inode(self.path) != self._inodes[0]:
+                    raise StoreError(f"{self.path}: it was removed or replaced during a write")
+            except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+                passing = getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
+                if not passing and not isinstance(error, OSError):  # It may be repaired in place.
+                    self._disconnect()
+                raise StoreError(f"{self.path}: {error}") from error
+
+    def flush(self) -> None:
+        """Wait until what was written is on the disk."""
+        try:
+            # SQLite holds no lock on this file, so closing it here takes none away.
+            with open(self._files[1], "r+b", buffering=0) as log:
+                os.fsync(log.fileno())
+        except OSError as error:
+            raise StoreError(f"{self.path}: {error}") from error
+
+    def close(self) -> None:
+        with self.turn:
+            self._disconnect()
+            self._inodes = []
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            self._db.close()
+            self._db = None
+
+    def _reopen(self) -> None:
+        make_private(self.path.parent)
+        with _locked(self.path.parent):
+            now = inode(self.path)
+            if self._inodes and now != self._inodes[0]:
+                self.lost = True
+            elif self._db is not None:
+                self._write_anew(self._db)
+            # The log and its index must not be applied to another file than their own.
+            for n, file in enumerate(self._files[1:], 1):
+                if now is None or (self._db is not None and inode(file) == self._inodes[n]):
+                    Path(file).unlink(missing_ok=True)
+            old, self._db = self._db, None
+            try:
+                self._db = self._open(old)
+            finally:
+                if old is not None:
+                    old.close()  # SQLite sees that the file has moved, and leaves the path alone.
+            self._inodes = [*map(inode, self._files)]
+
+    def _write_anew(self, db: sqlite3.Connection) -> None:
+        """Only the log or its index has gone. Nothing is lost, since we still have them open."""
+        copy = self.path.with_suffix(".new")
+        copy.unlink(missing_ok=True)
+        copy.touch(0o600)
+        try:
+            with closing(connect(copy)) as target:
+                db.backup(target)
+            for file in self._files[1:]:
+                Path(file).unlink(missing_ok=True)
+            copy.replace(self.path)
+        finally:
+            copy.unlink(missing_ok=True)
+
+    def _open(self, old: sqlite3.Connection | None) -> sqlite3.Connection:
+        if self.path.exists() and not all(map(os.path.exists, self._files)):
+            self._check_unused()
+        if all(map(os.path.exists, self._files[:2])):
+            # To close a connection that may write is to merge the log into the file.
+            with closing(connect(self.path, "ro")) as look:
+                self._is_new(look)
+        db = connect(self.path)
+        try:
+            if new := self._is_new(db):
+                self.path.chmod(0o600)  # SQLite gives its other files the same mode.
+            _use_wal(db)
+            db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA journal_size_limit = 16777216")
+            if new:
+                self._create(db, old)
+            self._is_new(db)  # The log exists only after a read.
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _check_unused(self) -> None:
+        """Two logs for one file would corrupt it. A worker that has the old one will repair it."""
+        with closing(connect(self.path, timeout=0.1)) as probe:
+            try:
+                probe.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA schema_version")
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                    raise
+                if not all(map(os.path.exists, self._files)):
+                    raise OSError("its -wal or -shm file was removed while in use") from error
+
+    def _create(self, db: sqlite3.Connection, old: sqlite3.Connection | None) -> None:
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if self._is_new(db):
+                for statement in (*self._schema, f"PRAGMA user_version = {self._version}"):
+                    db.execute(statement)
+                if old is not None and self._rescue is not None:
+                    with suppress(sqlite3.DatabaseError):  # It may have been removed for damage.
+                        self._rescue(old, db)
+
+    def _is_new(self, db: sqlite3.Connection) -> bool:
+        """Only reads, so that a file which is not ours to use stays as it was."""
+        query = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
+        [(version, tables)] = db.execute(query).fetchall()
+        if version > self._version:
+            raise sqlite3.DatabaseError(
+                f"its format is version {version}, and this onbudget reads {self._version}. "
+                "Upgrade onbudget"
+            )
+        if version != self._version and tables:
+            raise sqlite3.DatabaseError("it is not a store of onbudget's")
+        return not tables
+
+
+def connect(file: Path, mode: str = "rwc", timeout: float = _BUSY_TIMEOUT) -> sqlite3.Connection:
+    uri = f"{file.as_uri()}?mode={mode}"
+    return sqlite3.connect(
+        uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
+    )
+
+
+def inode(file: str | Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """One worker at a time opens the file, so that none removes what another has just made."""
+    if os.name != "posix":  # There an open file cannot be removed.
+        yield
+        return
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        _when_free(lambda: flock(fd, LOCK_EX | LOCK_NB))
+        try:
+            yield
+        finally:
+            flock(fd, LOCK_UN)  # To close it is not enough if a child was forked meanwhile.
+    finally:
+        os.close(fd)
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    _when_free(lambda: db.execute("PRAGMA journal_mode = WAL"))  # Here SQLite does not wait.
+
+
+def _when_free(attempt: Callable[[], object]) -> None:
+    give_up = time.monotonic() + _BUSY_TIMEOUT
+    while True:
+        try:
+            attempt()
+            return
+        except (BlockingIOError, sqlite3.OperationalError) as error:
+            busy = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_BUSY) == sqlite3.SQLITE_BUSY
+            if not busy or time.monotonic() > give_up:
+                raise
+            time.sleep(0.002)

@@ -1,0 +1,246 @@
+"""Idempotency records in SQLite, for the workers of one machine.
+
+Each process holds a lock on a file of its own, which the system drops when the process ends. So
+a claim's holder is known to be alive or dead at once, however slow it is, and there is no lease.
+"""
+
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from msgspec.msgpack import decode, encode
+from msgspec.structs import asdict
+
+from onbudget.config.settings import RequestSettings
+from onbudget.middleware.idempotency.stores import sqlite_bodies
+from onbudget.middleware.idempotency.stores.protocol import (
+    KEY_LIFETIME,
+    Claim,
+    Record,
+    Response,
+    StoreFull,
+    log,
+)
+from onbudget.middleware.idempotency.stores.sqlite_file import SqliteFile, connect, inode
+
+FILE = "keys.sqlite"
+VERSION = 1
+_SCHEMA = (
+    # With no response, a record is running while its holder lives, and unknown after.
+    """CREATE TABLE records (id TEXT NOT NULL UNIQUE, token TEXT NOT NULL, holder TEXT,
+       fingerprint BLOB NOT NULL, expires REAL NOT NULL, claim BLOB NOT NULL, response BLOB)""",
+    "CREATE INDEX by_expiry ON records (expires)",
+    "CREATE INDEX unanswered ON records (expires) WHERE response IS NULL",
+)
+# More go than come, so expired records cannot pile up, and no request pays for a great sweep.
+_PURGE = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires < ? LIMIT 16)"
+_HOLDER = "SELECT holder FROM records WHERE id = ?"  # None if it said "unknown" itself.
+_READ = "SELECT holder, fingerprint, claim, response FROM records WHERE id = ? AND expires >= ?"
+_OURS = "id = ? AND token = ? AND response IS NULL"
+_HOLD = """INSERT INTO records VALUES (?,?,?,?,?,?,NULL) ON CONFLICT (id) DO UPDATE
+    SET holder = excluded.holder, claim = excluded.claim
+    WHERE token = excluded.token AND response IS NULL"""
+
+
+class _MarkedClaim(Claim, frozen=True):
+    """The mark is not a column, so that version 0.1 can still use the table."""
+
+    answered: bool = False
+
+
+class SqliteKeys:
+    threads = 8  # They take turns at the database, but wait for the disk together.
+
+    def __init__(
+        self,
+        folder: Path,
+        lifetime: float = KEY_LIFETIME,
+        limit: int = RequestSettings.max_store_size,
+    ) -> None:
+        self._folder, self._lifetime, self._limit = folder.absolute(), lifetime, limit
+        self._file = SqliteFile(self._folder / FILE, VERSION, _SCHEMA, _rescue_unanswered)
+        self._prepared: sqlite3.Connection | None = None
+        self._running: dict[str, Claim] = {}
+        self._holder = self._folder / f"holder-{secrets.token_hex(8)}"
+        self._presence: sqlite3.Connection | None = None
+        self._presence_inode: tuple[int, int] | None = None
+
+    def claim(self, claim: Claim) -> Record | None:
+        with self._connected() as db:
+            # Repeats, which may ask many times, do not take the lock that writers need.
+            if (record := self._read(db, claim)) and record.state != "unknown":
+                return record
+            with self._writing(db):
+                if (record := self._read(db, claim)) and not (
+                    claim.rerun
+                    and record == Record("unknown", claim.fingerprint)
+                    and db.execute(_HOLDER, (claim.id,)).fetchone()[0] is not None
+                ):
+                    return record
+                db.execute(_PURGE, (time.time(),))
+                if room := record is not None or sqlite_bodies.room_for_key(db, self._limit):
+                    db.execute("DELETE FROM records WHERE id = ?", (claim.id,))
+                    self._hold(db, claim)
+            if not room:
+                raise StoreFull(
+                    f"{self._file.path} has reached max_store_size ({self._limit} bytes), and has "
+                    "no more responses to drop. Raise max_store_size."
+                )
+            self._running[claim.token] = claim
+        # A claim is on the disk before its write starts, so it outlasts a loss of power. SQLite
+        # would wait for that under its write lock, with every other worker queued behind it.
+        # A response does not wait: to lose it is only to say "unknown".
+        self._file.flush()
+        return None
+
+    def find(self, claim: Claim) -> Record | None:
+        """What holds the key, without taking it."""
+        with self._connected() as db:
+            return self._read(db, claim)
+
+    def create(self) -> None:
+        with self._connected():
+            pass
+
+    def renew(self, claim: Claim) -> None:
+        """The holder's lock speaks for it, unless the files have been removed."""
+        with self._connected():
+            pass
+
+    def mark_answered(self, claim: Claim) -> None:
+        with self._connected() as db:
+            if claim.token not in self._running:
+                return
+            self._running[claim.token] = marked = _MarkedClaim(**asdict(claim), answered=True)
+            terms = (encode(marked), claim.id, claim.token)
+            db.execute(f"UPDATE records SET claim = ? WHERE {_OURS}", terms)
+        self._file.flush()
+
+    def finish(self, claim: Claim, response: Response | None) -> None:
+        ours = _OURS if response else "id = ? AND token = ?"
+        with self._ending(claim) as db, self._writing(db):
+            stored = response and sqlite_bodies.fit(db, self._limit, claim, response)
+            db.execute(
+                f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}",
+                (stored, time.time() + self._lifetime, claim.id, claim.token),
+            )
+        if response is None:  # Were this lost, a transaction would run again.
+            self._file.flush()
+
+    def release(self, claim: Claim) -> None:
+        with self._ending(claim) as db:
+            db.execute(f"DELETE FROM records WHERE {_OURS}", (claim.id, claim.token))
+
+    def unknown(self) -> list[Claim]:
+        with self._connected() as db:
+            query = "SELECT holder, claim FROM records WHERE response IS NULL AND expires >= ?"
+            rows = db.execute(query, (time.time(),)).fetchall()
+            return [decode(claim, type=Claim) for holder, claim in rows if not self._lives(holder)]
+
+    def close(self) -> None:
+        with self._file.turn:
+            self._file.close()
+            self._running.clear()
+            if self._presence is not None:
+                self._presence.close()
+                self._presence = None
+                self._holder.unlink(missing_ok=True)
+
+    @contextmanager
+    def _ending(self, claim: Claim) -> Iterator[sqlite3.Connection]:
+        with self._file.turn:
+            with self._connected() as db:
+                yield db
+            self._running.pop(claim.token, None)
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        with self._file.connected() as db:
+            if self._file.lost:
+                self._file.lost = False
+                report_lost(self._folder)
+            if self._running and not self._is_prepared(db):
+                with self._writing(db):
+                    pass
+            yield db
+
+    @contextmanager
+    def _writing(self, db: sqlite3.Connection) -> Iterator[None]:
+        """A transaction. If the files are new, it first puts back our lock and running claims."""
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if not self._is_prepared(db):
+                sqlite_bodies.prepare(db)
+                self._be_present()
+                for claim in self._running.values():
+                    self._hold(db, claim)
+            yield
+        self._prepared = db
+
+    def _is_prepared(self, db: sqlite3.Connection) -> bool:
+        return db is self._prepared and self._is_present()
+
+    def _hold(self, db: sqlite3.Connection, claim: Claim) -> None:
+        row = (claim.id, claim.token, self._holder.name, claim.fingerprint)
+        db.execute(_HOLD, (*row, time.time() + self._lifetime, encode(claim)))
+
+    def _read(self, db: sqlite3.Connection, claim: Claim) -> Record | None:
+        rows = db.execute(_READ, (claim.id, time.time())).fetchall()
+        for holder, fingerprint, stored, response in rows:
+            if response is not None:
+                return Record("done", fingerprint, decode(response, type=Response))
+            marked = decode(stored, type=_MarkedClaim).answered
+            return Record(
+                "running" if self._lives(holder) else "unknown", fingerprint, None, marked
+            )
+        return None
+
+    def _is_present(self) -> bool:
+        return self._presence is not None and inode(self._holder) == self._presence_inode
+
+    def _be_present(self) -> None:
+        """Under the write lock, so that nobody takes a file that is not yet locked for dead."""
+        if self._is_present():
+            return
+        if self._presence is not None:
+            self._presence.close()
+            self._presence = None
+        for file in self._folder.glob("holder-*"):
+            if not self._lives(file.name):
+                file.unlink(missing_ok=True)
+        self._holder.touch(0o600)
+        # SQLite's own lock works on every system, and a forked child does not inherit it.
+        presence = connect(self._holder)
+        presence.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        self._presence, self._presence_inode = presence, inode(self._holder)
+
+    def _lives(self, holder: str | None) -> bool:
+        if holder is None or not os.path.exists(file := self._folder / holder):
+            return False
+        try:
+            with closing(connect(file, "ro", timeout=0)) as probe:
+                probe.execute("PRAGMA schema_version")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                return True
+            if file.exists():
+                raise
+        return False
+
+
+def report_lost(folder: Path) -> None:
+    log.error(
+        "%s was removed or replaced. Repeats of the idempotency keys that it no longer has will "
+        "run again.",
+        folder / FILE,
+    )
+
+
+def _rescue_unanswered(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
+    """Other workers' writes may be running. They count as unknown until their holders notice."""
+    query = "SELECT id, token, fingerprint, expires, claim FROM records WHERE response IS NULL"
+    new.executemany("INSERT INTO records VALUES (?,?,NULL,?,?,?,NULL)", old.execute(query))

@@ -1,0 +1,80 @@
+"""Our own error responses, in the format of RFC 9457."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from http import HTTPStatus
+
+from onbudget.http.paths import fold_ids
+from onbudget.middleware.asgi import Header, Scope, Send
+from onbudget.middleware.context import CONTEXT
+from onbudget.middleware.templates import route_template
+from onbudget.telemetry import logs
+
+DO_NOT_RETRY: Header = (b"x-should-retry", b"false")
+
+
+def forbid_retry(headers: Iterable[Header]) -> list[Header]:
+    """The headers of a response, saying "do not retry" and nothing to the contrary."""
+    hints = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")
+    return [*(field for field in headers if field[0].lower() not in hints), DO_NOT_RETRY]
+
+
+@lru_cache(maxsize=128)  # In an overload, refusing is most of the work.
+def problem_body(status: int, reason: str, detail: str) -> bytes:
+    problem = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
+    return json.dumps(problem | {"detail": detail, "reason": reason}).encode()
+
+
+async def send_problem(
+    scope: Scope,
+    send: Send,
+    status: int,
+    reason: str,
+    detail: str,
+    *,
+    retry_after: float | None = None,
+    headers: Iterable[Header] = (),
+    advice: str = "",
+) -> None:
+    """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics.
+    `advice` is for the log alone."""
+    if context := scope.get(CONTEXT):
+        context.refusal = reason
+        level = logging.WARNING if status >= 500 else logging.INFO
+        if reason == "store_unavailable":  # The store has written one line, with the cause.
+            level = logging.DEBUG
+        route = route_template(scope, context.route.name)
+
+        def message() -> str:
+            request = f"{scope.get('method', 'GET')} {route or fold_ids(scope['path'])}"
+            request = request if request.isprintable() else ascii(request)
+            return f"Answered {status} on {request}: {detail} {advice}".strip()
+
+        logs.throttled(level, "refused", message, reason=reason, status=status, route=route)
+        if scope["type"] == "http":
+            headers = [*headers, *await context.cors.headers_for(scope)]
+    body = problem_body(status, reason, detail)
+    head = [
+        (b"content-type", b"application/problem+json"),
+        (b"content-length", b"%d" % len(body)),
+        *headers,
+    ]
+    if retry_after is None and status in (429, 503):
+        retry_after = 1.0
+    if retry_after is not None:
+        # Retry-After has whole seconds, which is longer than most budgets.
+        head.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
+        head.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
+    if DO_NOT_RETRY in head:
+        head = forbid_retry(head)
+    kind = "http.response"
+    if scope["type"] == "websocket":
+        kind = "websocket.http.response"
+        if kind not in (scope.get("extensions") or ()):
+            await send({"type": "websocket.close", "code": 1013})  # The server answers 403.
+            return
+    await send({"type": f"{kind}.start", "status": status, "headers": head})
+    await send({"type": f"{kind}.body", "body": body})

@@ -1,0 +1,1 @@
+"""The rate limit layer, and the stores for its token buckets."""

@@ -1,0 +1,166 @@
+"""Token buckets in Redis, for a fleet, with the machine's own to carry on from.
+
+One thread sends all the checks that are waiting in one script. Every answer is copied to the
+machine's buckets, so when Redis is late they go on from the fleet's state and not from a fresh
+burst. What they admit meanwhile is charged to Redis afterwards.
+"""
+
+import asyncio
+import json
+import queue
+import threading
+import time
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from onbudget.middleware.idempotency.stores.protocol import Outage, StoreError
+from onbudget.middleware.ratelimit.bucket import Bucket
+from onbudget.middleware.ratelimit.shared_buckets import SharedBuckets
+from onbudget.middleware.storage.redis_link import NOW, Link
+
+VERSION = 1
+PATIENCE = 0.008
+"""How long a request waits for Redis, beyond two of its quickest round trips."""
+_FIRST_CONTACT = 0.25
+_RETRY_AFTER = 0.25
+_BATCH = 256
+
+# The rule is `Bucket.wait`. A value is a debt and its time, which keeps small debts exact.
+_TAKE = f"""{NOW}
+local buckets, checks = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
+local debts, changed, waits = {{}}, {{}}, {{}}
+for i, key in ipairs(KEYS) do
+  local debt, since = string.match(redis.call('GET', key) or '0 0', '(%S+) (%S+)')
+  debts[i] = math.max(debt - math.max(now - since, 0), 0)
+end
+for n, check in ipairs(checks) do
+  local wait = 0
+  for _, i in ipairs(check.buckets) do
+    wait = math.max(wait, debts[i] + buckets[i].cost - buckets[i].depth)
+  end
+  if check.admitted or wait <= 1e-6 then
+    wait = 0
+    for _, i in ipairs(check.buckets) do
+      debts[i], changed[i] = math.min(debts[i] + buckets[i].cost, buckets[i].depth + 1), true
+    end
+  end
+  waits[n] = wait
+end
+for i in pairs(changed) do
+  redis.call('SET', KEYS[i], string.format('%.17g %.6f', debts[i], now),
+    'PX', string.format('%d', math.min(debts[i] * 1000 + 1000, 1e13)))
+end
+return cjson.encode({{waits, debts}})
+"""
+_PROBE = Bucket.of("probe", 1e6, 1)
+
+
+class _Check(NamedTuple):
+    buckets: Sequence[Bucket]
+    answer: asyncio.Future[float | None] | None
+    """`None` for a request that is admitted already, and has only to be charged."""
+
+
+class RedisLimits:
+    def __init__(self, url: str, name: str, local: SharedBuckets) -> None:
+        """Blocks for a moment, so that the first request finds a connection."""
+        self._link, self._local = Link(url, name), local
+        self._outage = Outage("Each machine keeps its own rate limits")
+        self._checks: queue.SimpleQueue[_Check | None] = queue.SimpleQueue()
+        self._up = threading.Event()
+        self._tried = threading.Event()
+        self._closed = threading.Event()
+        self._late = False
+        self._round_trip = _FIRST_CONTACT
+        threading.Thread(target=self._work, name="onbudget-limits", daemon=True).start()
+        self._tried.wait(_FIRST_CONTACT)
+
+    def take(self, buckets: Sequence[Bucket]) -> float | Awaitable[float]:
+        if not self._up.is_set():
+            return self._local.take(buckets)
+        if not self._late:
+            return self._ask(buckets)
+        if not (wait := self._local.take(buckets)):
+            self._checks.put(_Check(buckets, None))
+        return wait
+
+    def close(self) -> None:
+        self._closed.set()
+        self._checks.put(None)
+        self._local.close()
+
+    async def _ask(self, buckets: Sequence[Bucket]) -> float:
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[float | None] = loop.create_future()
+        self._checks.put(_Check(buckets, answer))
+        timer = loop.call_later(PATIENCE + 2 * self._round_trip, self._give_up, answer)
+        try:
+            wait = await answer
+        finally:
+            timer.cancel()
+        return self._local.take(buckets) if wait is None else wait
+
+    def _give_up(self, answer: asyncio.Future[float | None]) -> None:
+        if not answer.done():
+            answer.set_result(None)
+            self._late = True
+            self._checks.put(_Check([_PROBE], None))  # Its answer ends the lateness, if none other.
+
+    def _work(self) -> None:
+        while not self._closed.is_set():
+            batch = self._waiting(block=self._up.is_set())
+            try:
+                if not self._up.is_set():
+                    # What was admitted in an outage is not charged: its tokens have come back.
+                    for _ in range(2):  # The second is free of connecting, and shows the distance.
+                        self._send([_Check([_PROBE], None)])
+                    self._outage.end()
+                    self._up.set()
+                elif batch:
+                    self._send(batch)
+                self._tried.set()
+            except StoreError as error:
+                self._up.clear()
+                self._tried.set()
+                self._outage.begin(error)
+                self._closed.wait(_RETRY_AFTER)
+        self._link.close()
+
+    def _waiting(self, block: bool) -> list[_Check]:
+        batch: list[_Check] = []
+        with suppress(queue.Empty):
+            while (len(batch) < _BATCH or not block) and (
+                check := self._checks.get(block and not batch)
+            ):
+                batch.append(check)
+        return batch
+
+    def _send(self, batch: Sequence[_Check]) -> None:
+        places: dict[Bucket, int] = {}
+        checks = [
+            {
+                "buckets": [places.setdefault(bucket, len(places) + 1) for bucket in check.buckets],
+                "admitted": check.answer is None,
+            }
+            for check in batch
+        ]
+        # The braces put all of an app's buckets in one hash slot.
+        keys = [f"onbudget:{{{self._link.name}}}:limit:{VERSION}:{b.tag:x}" for b in places]
+        sizes = [{"cost": bucket.cost, "depth": bucket.depth} for bucket in places]
+        began = time.monotonic()
+        waits, debts = json.loads(
+            self._link.run(_TAKE, keys, json.dumps(sizes), json.dumps(checks))
+        )
+        self._round_trip = min(self._round_trip, time.monotonic() - began)
+        self._local.follow(list(zip(places, debts, strict=True)))
+        self._late = False
+        for check, wait in zip(batch, waits, strict=True):
+            if check.answer is not None:
+                with suppress(RuntimeError):  # Its loop has closed.
+                    check.answer.get_loop().call_soon_threadsafe(_answer, check.answer, float(wait))
+
+
+def _answer(answer: asyncio.Future[float | None], wait: float) -> None:
+    if not answer.done():
+        answer.set_result(wait)

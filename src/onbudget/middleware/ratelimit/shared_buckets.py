@@ -1,0 +1,217 @@
+"""Token buckets in memory that the processes of one machine share.
+
+The table has a fixed size. A bucket lives in one row of eight slots, each a tag and the instant
+at which the bucket is full again. A newcomer to a full row replaces the one that owes the least.
+"""
+
+import hashlib
+import mmap
+import os
+import struct
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from onbudget.deadlines.timers import Clock
+from onbudget.middleware.idempotency.stores.protocol import log
+from onbudget.middleware.ratelimit.bucket import Bucket
+from onbudget.middleware.storage.folders import is_ours
+from onbudget.middleware.storage.sharing import Shared, announce
+
+if os.name == "posix":
+    from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, lockf
+
+VERSION = 1
+_WAYS = 8
+_ROW = struct.Struct(f"{_WAYS}Q")
+_OWN_ROWS = 512  # For the server's and the routes' buckets, which no crowd of callers can evict.
+_CALLER_ROWS = 8192
+_SIZE = (_OWN_ROWS + _CALLER_ROWS) * _ROW.size * 2
+# Bytes of the file to lock: one for a turn at the table, and one that all its users hold.
+_TURN, _PRESENCE = 0, 1
+_LONGEST_TURN = 0.02
+
+# A process loses its locks on a file when it closes any handle to it, so it has only one.
+_tables: weakref.WeakValueDictionary[tuple[int, Path], "SharedBuckets"]
+_tables = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def shared_buckets(
+    folder: Path, clock: Clock, earlier: "SharedBuckets | None" = None
+) -> "SharedBuckets":
+    """The table of the app that `folder` stands for. A new one goes on from `earlier`, if given."""
+    with _opening:
+        table = _tables.get((os.getpid(), folder))
+        if table is None or table.closed:
+            table = _tables[os.getpid(), folder] = SharedBuckets(table_file(folder), earlier)
+            _sweep(table_file(folder).parent)
+        table.clock = clock
+        table.users += 1
+        return table
+
+
+def table_file(folder: Path) -> Path:
+    # In memory where the system offers it, so that no write-back can hold up the event loop.
+    place = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    return Path(place, f"onbudget-{VERSION}-{hashlib.sha256(bytes(folder)).hexdigest()[:24]}")
+
+
+class SharedBuckets:
+    def __init__(self, file: Path, earlier: "SharedBuckets | None" = None) -> None:
+        content = earlier._memory.tobytes() if earlier else bytes(_SIZE)
+        self.clock: Clock = time.monotonic
+        self.users = 0
+        self.closed = False
+        self._threads = threading.Lock()
+        self._fd: int | None = None
+        try:
+            self._fd = _attach(file, content)
+            self._detach = weakref.finalize(self, _detach, self._fd, file)
+            memory = memoryview(mmap.mmap(self._fd, _SIZE))
+            announce(Shared("limits", file))
+        except (OSError, ValueError) as error:
+            log.error("Each worker keeps its own rate limits: %s: %s", file, error)
+            memory = memoryview(bytearray(content))
+        self._memory: memoryview = memory
+        self._tags, self._full_at = memory.cast("Q"), memory.cast("d")
+
+    def take(self, buckets: Sequence[Bucket]) -> float:
+        tags, full_at = self._tags, self._full_at
+        with self._threads:
+            fd = self._lock()
+            try:
+                now, wait, owed = self.clock(), 0.0, []
+                for bucket in buckets:
+                    slot = self._find(bucket)
+                    debt = max(full_at[slot + _WAYS] - now, 0.0) if slot >= 0 else 0.0
+                    wait = max(wait, bucket.wait(debt))
+                    owed.append((bucket, slot, now + debt + bucket.cost))
+                if not wait:
+                    for bucket, slot, until in owed:
+                        if slot < 0 or tags[slot] != bucket.tag:
+                            slot = self._make_room(bucket)
+                        full_at[slot + _WAYS] = until
+                return wait
+            finally:
+                if fd is not None:
+                    lockf(fd, LOCK_UN, 1, _TURN)
+
+    def follow(self, debts: Sequence[tuple[Bucket, float]]) -> None:
+        """Take over the debts that another store reports."""
+        with self._threads:
+            fd = self._lock()
+            try:
+                for bucket, debt in debts:
+                    if (slot := self._find(bucket)) >= 0 or debt > 0:
+                        slot = slot if slot >= 0 else self._make_room(bucket)
+                        self._full_at[slot + _WAYS] = self.clock() + debt
+            finally:
+                if fd is not None:
+                    lockf(fd, LOCK_UN, 1, _TURN)
+
+    def close(self) -> None:
+        with _opening, self._threads:
+            self.users -= 1
+            if self.users == 0 and self._fd is not None:
+                self._fd, self.closed = None, True
+                self._detach()
+
+    def _find(self, bucket: Bucket) -> int:
+        row = _row(bucket)
+        if self._tags[row] == bucket.tag:
+            return row
+        tags = _ROW.unpack_from(self._tags, row * 8)
+        return row + tags.index(bucket.tag) if bucket.tag in tags else -1
+
+    def _make_room(self, bucket: Bucket) -> int:
+        row = _row(bucket)
+        instants = self._full_at[row + _WAYS : row + 2 * _WAYS].tolist()
+        slot = row + instants.index(min(instants))
+        self._tags[slot] = bucket.tag
+        return slot
+
+    def _lock(self) -> int | None:
+        """Wait for our turn, but not for ever: a worker may have been stopped during its own."""
+        give_up = 0.0
+        while self._fd is not None:
+            try:
+                lockf(self._fd, LOCK_EX | LOCK_NB, 1, _TURN)
+                return self._fd
+            except OSError:
+                give_up = give_up or time.monotonic() + _LONGEST_TURN
+                if time.monotonic() > give_up:
+                    break
+                time.sleep(0)
+        return None
+
+
+def _row(bucket: Bucket) -> int:
+    row = _OWN_ROWS + bucket.tag % _CALLER_ROWS if bucket.per_caller else bucket.tag % _OWN_ROWS
+    return row * 2 * _WAYS
+
+
+def _attach(file: Path, content: bytes) -> int:
+    if os.name != "posix":
+        raise OSError("this system has no POSIX file locks")
+    while True:
+        fd = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            if not is_ours(os.fstat(fd)):
+                raise PermissionError("the file belongs to another user")
+            lockf(fd, LOCK_EX, 1, _TURN)
+            if os.fstat(fd).st_nlink:  # Or else its last user removed it while we waited.
+                # A server starts with full buckets. Every byte is written, since to touch a hole
+                # in a mapped file on a full disk kills the process.
+                if _alone(fd) and os.pwrite(fd, content, 0) < _SIZE:
+                    raise OSError("no space is left")
+                lockf(fd, LOCK_SH, 1, _PRESENCE)
+                lockf(fd, LOCK_UN, 1, _TURN)
+                return fd
+        except OSError:
+            os.close(fd)
+            raise
+        os.close(fd)
+
+
+@contextmanager
+def holding_table(file: Path) -> Iterator[None]:
+    """Keep a table that another process has open. This never waits for that process."""
+    fd = os.open(file, os.O_RDWR | os.O_NOFOLLOW)
+    try:
+        lockf(fd, LOCK_SH | LOCK_NB, 1, _PRESENCE)
+        if not os.fstat(fd).st_nlink:
+            raise FileNotFoundError("its last user has removed the table")
+        yield
+    finally:
+        _detach(fd, file)
+
+
+def _detach(fd: int, file: Path) -> None:
+    """Close a table's file, and remove it unless another process is using it."""
+    with suppress(OSError):
+        lockf(fd, LOCK_EX | LOCK_NB, 1, _TURN)
+        if _alone(fd) and os.fstat(fd).st_nlink:
+            file.unlink()
+    os.close(fd)
+
+
+def _sweep(place: Path) -> None:
+    """Remove the tables of servers that were killed."""
+    ours = {table_file(folder) for (_, folder), table in _tables.items() if not table.closed}
+    for file in set(place.glob(f"onbudget-{VERSION}-*")) - ours:
+        with suppress(OSError):
+            if os.name == "posix" and is_ours(file.lstat()):
+                _detach(os.open(file, os.O_RDWR | os.O_NOFOLLOW), file)
+
+
+def _alone(fd: int) -> bool:
+    try:
+        lockf(fd, LOCK_EX | LOCK_NB, 1, _PRESENCE)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,134 @@
+"""Run scripts on one Redis or Valkey server, or on a cluster of them."""
+
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError, RedisClusterException
+from redis.retry import Retry
+
+from onbudget.errors import ConfigError
+from onbudget.middleware.idempotency.stores.protocol import StoreError
+
+TIMEOUT = 1.0
+# Seconds by Redis's clock, the only one that all machines share.
+NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
+
+
+def check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.hostname and (parts.path.strip("/") or "0").isdigit()
+        redis.ConnectionPool.from_url(url).make_connection()
+    except (ValueError, TypeError, redis.RedisError):
+        valid = False
+    if not valid:
+        # Neither the URL nor the error is repeated, since they may hold a password.
+        raise ConfigError(
+            'store is not a valid Redis URL. Write it as "redis://USER:PASSWORD@HOST:PORT/DB", '
+            "with any special character of the password percent-encoded."
+        )
+
+
+@cache
+def _digest(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+
+
+class Link:
+    """Blocks, so it is used from threads. There no command can be cancelled half way.
+
+    After any failure it connects again from the URL. The old connections may lead to a server that
+    has become a replica, or to the nodes of a cluster that has moved.
+    """
+
+    def __init__(self, url: str, name: str) -> None:
+        self._url = url
+        self.place = "Redis at " + urlsplit(url).netloc.rpartition("@")[2]
+        self.name = quote(name, safe="")
+        """The app's name, free of what has a meaning in a key or a pattern."""
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self._users: Counter[Any] = Counter()
+
+    def run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
+        try:
+            return self._run(script, len(keys), *keys, *arguments)
+        except StoreError as error:
+            # A replica has changed nothing, so the script can go to the new primary at once.
+            if "read only replica" not in str(error):
+                raise
+        return self._run(script, len(keys), *keys, *arguments)
+
+    def _run(self, script: str, *arguments: bytes | str | float) -> Any:
+        with self.connected() as client:
+            try:
+                return client.evalsha(_digest(script), *arguments)
+            except NoScriptError:
+                return client.eval(script, *arguments)
+
+    @contextmanager
+    def connected(self) -> Iterator[Any]:
+        try:
+            client, failed = self._borrow(), True
+            try:
+                yield client
+                failed = False
+            finally:
+                self._give_back(client, retire=failed)
+        except (redis.RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:
+            raise StoreError(f"{self.place}: {error}") from error
+
+    def close(self) -> None:
+        with self._lock:
+            if (client := self._client) is None:
+                return
+            self._users[client] += 1
+        self._give_back(client, retire=True)
+
+    def _borrow(self) -> Any:
+        with self._lock:
+            if self._client is not None:
+                self._users[self._client] += 1
+                return self._client
+        client = self._connect()
+        with self._lock:
+            self._client = self._client or client
+            self._users[client] += 1
+        return client
+
+    def _give_back(self, client: Any, retire: bool) -> None:
+        """A retired client is closed by the last thread that uses it."""
+        with self._lock:
+            if retire and client is self._client:
+                self._client = None
+            self._users[client] -= 1
+            if self._users[client] or client is self._client:
+                return
+            del self._users[client]
+        with suppress(redis.RedisError, OSError):
+            client.close()
+
+    def _connect(self) -> Any:
+        options: dict[str, Any] = {
+            "socket_timeout": TIMEOUT,
+            "socket_connect_timeout": TIMEOUT,
+            "retry": Retry(NoBackoff(), 0),
+        }
+        single: Any = redis.Redis.from_url(self._url, **options)
+        with ExitStack() as closing:
+            closing.callback(single.close)
+            try:
+                single.execute_command("CLUSTER", "SLOTS")
+            except redis.ResponseError:  # It is not a cluster.
+                closing.pop_all()
+                return single
+        return redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)

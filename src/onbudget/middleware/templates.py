@@ -1,0 +1,85 @@
+"""Name a request's route, for metrics and logs."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onbudget.middleware.frameworks import layers
+
+_REST = "/{path}"
+"""Stands for all that is under a mount. Starlette and FastAPI write it so too."""
+_CONVERTER = re.compile(r":\w+\}")
+
+
+def route_template(scope: Mapping[str, Any], listed: str | None) -> str | None:
+    """Such as "/orders/{id}", from the framework or else from the key that is `listed` under
+    `[routes]`. It has the prefixes of routers and mounts, but no root path. Never the raw path."""
+    prefix, own = _mounts(scope), _starlette_route(scope)
+    if (handler := scope.get("route_handler")) is not None and prefix is not None:
+        if getattr(handler, "is_mount", False):
+            prefix += _litestar_mount(scope, handler)
+        else:
+            own = scope.get("path_template")
+    if own and prefix is not None:
+        return prefix + own
+    if listed:
+        return _CONVERTER.sub("}", listed.rpartition(" ")[2])
+    return prefix + _REST if prefix else None
+
+
+def _starlette_route(scope: Mapping[str, Any]) -> str | None:
+    """The template within the innermost mount. The scope may still hold an outer router's route."""
+    if (endpoint := scope.get("endpoint")) is None:
+        return None
+    # FastAPI keeps the prefixes of included routers apart from the route.
+    included = scope.get("fastapi", {}).get("effective_route_context")
+    for route in (getattr(included, "starlette_route", None) or included, scope.get("route")):
+        if getattr(route, "endpoint", None) is endpoint:
+            return getattr(route, "path_format", None)
+    # FastAPI leaves no note of a plain Starlette route, such as its own /docs.
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    for route in getattr(scope.get("app"), "routes", ()):
+        if getattr(route, "endpoint", None) is endpoint and route.path_regex.match(path):
+            return str(route.path_format)
+    return None
+
+
+def _mounts(scope: Mapping[str, Any]) -> str | None:
+    """The template of the mounts that the request has passed, or `None` if we cannot find them.
+    Starlette adds what they matched to `root_path`, but with the caller's values in it."""
+    if (root := scope.get("app_root_path")) is None:
+        return ""
+    return _match_mounts(scope.get("router"), scope.get("root_path", "")[len(root) :])
+
+
+def _match_mounts(app: Any, path: str) -> str | None:
+    if not path:
+        return ""
+    for route in _routes(app):
+        if not hasattr(route, "routes"):
+            continue
+        own, rest = "", path  # A `Host` takes nothing from the path.
+        if pattern := getattr(route, "path_regex", None):
+            if not (match := pattern.match(path + "/")):
+                continue
+            own, rest = route.path_format.removesuffix(_REST), f"/{match['path']}"[:-1]
+        if (inner := _match_mounts(route.app, rest)) is not None:
+            return own + inner
+    return None
+
+
+def _routes(app: Any) -> Iterator[Any]:
+    routes = next((layer.routes for layer in layers(app) if hasattr(layer, "routes")), ())
+    yield from routes
+    # Those of included routers come last, since listing them takes much longer.
+    if flatten := getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", None):
+        yield from flatten([route for route in routes if not hasattr(route, "path")])
+
+
+def _litestar_mount(scope: Mapping[str, Any], handler: Any) -> str:
+    """For a mount, Litestar's `path_template` is that of another route."""
+    for route in getattr(scope.get("litestar_app"), "routes", ()):
+        if getattr(route, "route_handler", None) is handler:
+            return str(route.path_format).rstrip("/")
+    return ""

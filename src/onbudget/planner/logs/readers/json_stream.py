@@ -1,0 +1,128 @@
+"""JSON of any size, a value at a time: one document, several in a row, or one on each line."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import ijson
+import msgspec
+import numpy as np
+
+from onbudget.errors import ConfigError
+from onbudget.planner.logs.readers.source import MIB, Source
+
+MAX_DEPTH = 200
+"""Chrome nests the stack of each request's initiator, a level for every await."""
+MAX_VALUE = 64 * MIB
+
+_OPENS = re.compile(r'\s*(\{|\[\s*[\[{\]"])')
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_TOO_DEEP = f"its JSON is nested over the limit of {MAX_DEPTH} levels."
+
+
+class _Feed:
+    """A file for ijson, which has no limits of its own."""
+
+    def __init__(self, chunks: Iterable[str]) -> None:
+        self.chunks = iter(chunks)
+        self.depth = self.quotes = self.since_value = 0
+        self.escape = b""
+        self.ended = False
+
+    def read(self, size: int) -> bytes:
+        if not size:
+            return b""
+        data = next(self.chunks, "").encode()
+        self.ended = not data
+        self.since_value += len(data)
+        if self.since_value > MAX_VALUE:
+            raise ConfigError("it has a JSON record over the limit of 64 MiB.")
+        plain = (self.escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self.escape = b"\\" * plain.endswith(b"\\")
+        marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
+        quotes = self.quotes + np.cumsum(marks == ord('"'))
+        brackets = marks[(quotes % 2 == 0) & (marks != ord('"'))]
+        steps = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
+        if self.depth + np.cumsum(steps).max(initial=0) > MAX_DEPTH:
+            raise ConfigError(_TOO_DEEP)
+        self.depth += int(steps.sum())
+        self.quotes = int(quotes[-1]) if len(quotes) else self.quotes
+        return data
+
+
+def paths(source: Source) -> list[str]:
+    """The places in the start of a JSON text, such as "log.entries.item", in order."""
+    found: dict[str, None] = {}
+    if _OPENS.match(source.head):
+        pieces = (source.head[at : at + 16384] for at in range(0, len(source.head), 16384))
+        with suppress(ijson.JSONError, UnicodeError):
+            for path, _, _ in islice(ijson.parse(_Feed(pieces), multiple_values=True), 20_000):
+                found[path] = None
+    return list(found)
+
+
+def values_at(source: Source, path: str) -> Iterator[dict[str, Any]]:
+    feed = _Feed(source.chunks())
+    try:
+        for value in ijson.items(feed, path, multiple_values=True):
+            feed.since_value = 0
+            if isinstance(value, dict):
+                yield value
+            else:
+                source.skip("not a request")
+    except (ijson.JSONError, UnicodeError) as error:
+        if not feed.ended:
+            raise ConfigError(f"not valid JSON: {' '.join(str(error).split())!r:.200}") from None
+        source.skip("cut short at the end of the file")
+
+
+def _object_in(line: str) -> dict[str, Any] | None:
+    try:
+        value = msgspec.json.decode(line)
+    except msgspec.DecodeError:
+        return None
+    except RecursionError:
+        raise ConfigError(_TOO_DEEP) from None
+    return value if isinstance(value, dict) else None
+
+
+def _record_path(source: Source) -> str | None:
+    """Where a document keeps its records, or `None` if there is one on each line."""
+    if not _OPENS.match(source.head) or _object_in(source.first_lines[0]) is not None:
+        return None
+    if source.head.lstrip().startswith("["):
+        return "item"
+    return None if any(map(_object_in, source.first_lines[1:3])) else ""
+
+
+def first_records(source: Source) -> list[dict[str, Any]]:
+    """Empty if the text is not JSON."""
+    if (path := _record_path(source)) is None:
+        return [record for line in source.first_lines if (record := _object_in(line))]
+    found: list[Any] = []
+    with suppress(ijson.JSONError, UnicodeError):
+        found.extend(islice(ijson.items(_Feed([source.head]), path, multiple_values=True), 2000))
+    return [record for record in found if isinstance(record, dict)]
+
+
+def records(source: Source, containing: str = "") -> Iterator[dict[str, Any]]:
+    """Each record. Lines without `containing` may be passed over unread."""
+    if (path := _record_path(source)) is not None:
+        yield from values_at(source, path)
+        return
+    for line in source.lines():
+        if containing not in line:
+            continue
+        if (record := _object_in(line)) is not None:
+            yield record
+        elif not line.isspace():
+            source.skip("not a JSON record")
+
+
+def dig(value: Any, *keys: str) -> Any:
+    """What lies under `keys`, or "" if nothing does."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return "" if value is None else value

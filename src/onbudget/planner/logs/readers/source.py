@@ -1,0 +1,123 @@
+"""One input as text, within limits, and a count of what was skipped in it."""
+
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import IO, Any
+
+from onbudget.errors import ConfigError
+
+MIB = 1 << 20
+MAX_LINE = 8 * MIB
+MAX_UNPACKED = 16 << 30
+MAX_RATIO = 500
+"""Logs pack 5 to 50 times, and one line repeated some 300 times."""
+
+
+@dataclass
+class Reading:
+    """The options of one run over several files, and what it has met so far."""
+
+    column: str | None = None
+    unit: str | None = None
+    key: str | None = None
+    progress: Callable[[int], object] = lambda size: None
+    skipped: Counter[str] = field(default_factory=Counter)
+    used: set[str] = field(default_factory=set)
+
+    def option(self, name: str) -> str | None:
+        """An option, for a reader that honours it. One that none asks for is an error."""
+        self.used.add(name)
+        value: str | None = getattr(self, name)
+        return value
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, file: IO[bytes], progress: Callable[[int], object]) -> None:
+        self.file, self.progress, self.size = file, progress, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.file.read(len(buffer))
+        buffer[: len(data)] = data
+        self.size += len(data)
+        self.progress(len(data))
+        return len(data)
+
+
+class Source:
+    """`head` is the start of the text, by which readers know their format. The rest comes once."""
+
+    def __init__(self, file: IO[bytes], reading: Reading) -> None:
+        self.reading = reading
+        self._raw = _Counted(file, reading.progress)
+        buffered = io.BufferedReader(self._raw, 1 << 16)
+        stream: Any = gzip.open(buffered) if buffered.peek(2)[:2] == b"\x1f\x8b" else buffered  # noqa: SIM115
+        self._text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+        self.head = self._text.read(MIB)
+
+    def skip(self, why: str, count: int = 1) -> None:
+        self.reading.skipped[why] += count
+
+    @cached_property
+    def first_lines(self) -> list[str]:
+        lines = self.head.split("\n", 2000)[:2000]
+        return [line for line in lines if line.strip()]
+
+    def sample(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+        return [found for line in self.first_lines if (found := pattern.search(line[:16384]))]
+
+    def chunks(self) -> Iterator[str]:
+        chunk, size = self.head, 0
+        while chunk:
+            size += len(chunk)
+            if size > MAX_UNPACKED:
+                raise ConfigError("it is over the limit of 16 GiB unpacked. Give a part of it.")
+            if size > 2 * MIB + self._raw.size * MAX_RATIO:
+                raise ConfigError(f"it unpacks to over the limit of {MAX_RATIO} times its size.")
+            yield chunk
+            chunk = self._text.read(MIB)
+
+    def lines(self) -> Iterator[str]:
+        rest = ""
+        for chunk in self.chunks():
+            lines = (rest + chunk).split("\n")
+            if len(lines[0]) > MAX_LINE:
+                raise ConfigError("it has a line over the limit of 8 MiB.")
+            rest = lines.pop()
+            yield from filter(None, lines)
+        if rest:
+            yield rest
+
+    def matches(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, ...]]:
+        """The groups of `pattern` in each line. A prefix, such as syslog's, does no harm."""
+        search = pattern.search
+        for line in self.lines():
+            if found := search(line):
+                yield found.groups("")
+            elif not line.isspace():
+                self.skip("not a request")
+
+
+@contextmanager
+def open_source(path: str, reading: Reading) -> Iterator[Source]:
+    """A file, packed or not, or "-" for standard input. Errors gain its name."""
+    name = "standard input" if path == "-" else path
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            yield Source(file, reading)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ConfigError(f"{name}: the gzip data is damaged or cut short: {error}.") from None
+    except OSError as error:
+        raise ConfigError(f"{name}: cannot be read: {error.strerror}.") from None
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None

@@ -1,0 +1,58 @@
+"""Which spans of a trace are HTTP requests, under the old and the new semantic conventions."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from onbudget.errors import ConfigError
+from onbudget.planner.logs.readers.row import Row, as_label, outcome_of
+from onbudget.planner.logs.readers.source import Source
+
+
+class Span(NamedTuple):
+    kind: str
+    time: float
+    ms: float
+    name: str
+    attributes: dict[str, Any]
+
+    def first(self, *names: str) -> str:
+        return next((str(self.attributes[name]) for name in names if name in self.attributes), "")
+
+
+def http_rows(source: Source, spans: Iterable[Span]) -> Iterator[Row]:
+    """The server spans. A client's span is the same request again, unless there are only those."""
+    key = source.reading.option("key") or ""
+    clients: list[Row] = []
+    served, others = False, 0
+    for span in spans:
+        method = span.first("http.request.method", "http.method")
+        status = span.first("http.response.status_code", "http.status_code")
+        if not (method or status) or span.kind not in ("server", "client"):
+            others += 1
+            continue
+        url = span.first("url.full", "http.url", "http.target", "url.path")
+        if url and "?" not in url and (query := span.first("url.query")):
+            url = f"{url}?{query}"
+        outcome = outcome_of(status, span.first("error.type"))
+        label = as_label(span.first("http.route") or span.name.removeprefix(f"{method} "))
+        row = Row(span.ms, outcome, span.time, method, url or label, span.first(key))
+        if span.kind == "server":
+            served = True
+            yield row
+        elif served:
+            others += 1
+        else:
+            clients.append(row)
+    if not (served or clients):
+        raise ConfigError(
+            "none of its spans is an HTTP request: a server or client span with the attribute "
+            "http.request.method or http.method. Add HTTP instrumentation, or export other traces."
+        )
+    source.skip("spans of other kinds", others + served * len(clients))
+    if not served:
+        yield from clients
+
+
+def listed_in(value: Any) -> list[dict[str, Any]]:
+    """The objects in what should be a list of them."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

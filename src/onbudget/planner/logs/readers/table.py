@@ -1,0 +1,186 @@
+"""CSV and JSON records behind one face: named columns, a sample, and a stream of chosen cells."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from operator import itemgetter
+from statistics import mode
+from typing import Any
+
+from onbudget.errors import ConfigError
+from onbudget.planner.logs.readers.json_stream import dig, first_records, records
+from onbudget.planner.logs.readers.source import MAX_LINE, Source
+
+MAX_COLUMNS = 2000
+
+_FIGURE = re.compile(r"\s*[-+]?\.?\d")
+_SUMMARIES = {
+    spelling(word)
+    for word in ("total", "totals", "grand total", "sum", "average", "mean", "aggregated")
+    for spelling in (str.lower, str.upper, str.title)
+}
+
+
+@lru_cache(maxsize=256)
+def squash(name: str) -> str:
+    """Response Time, response_time and responseTime are one name."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+
+
+class Table:
+    """A CSV file with no header has the columns "1", "2" and so on."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._paths: dict[str, tuple[str, ...]] = {}
+        self._records = first_records(source)
+        self._rows: list[list[str]] = []
+        self.has_header, self.delimiter = True, ""
+        if self._records:
+            self._paths = {".".join(path): path for each in self._records for path in _leaves(each)}
+            self.columns = list(self._paths)[:MAX_COLUMNS]
+        else:
+            self._find_header()
+        self._by_squashed = {squash(name): name for name in reversed(self.columns)}
+
+    def _find_header(self) -> None:
+        csv.field_size_limit(MAX_LINE)
+        lines = self.source.first_lines
+        self.delimiter = max(",;\t|", key=lambda mark: _layout(lines, mark)[0])
+        _, at, width = _layout(lines, self.delimiter)
+        rows = _parse(lines, self.delimiter, 2000)
+        self.has_header, self._above = at >= 0, at + 1
+        names = rows[at] if self.has_header else [""] * width
+        self.columns = [name.strip() or str(n) for n, name in enumerate(names[:MAX_COLUMNS], 1)]
+        self._rows = rows[at + 1 :]
+
+    def find(self, *names: str) -> str | None:
+        """The first of `names` that is a column, as the file spells it."""
+        spelt = (
+            name if name in self.columns else self._by_squashed.get(squash(name)) for name in names
+        )
+        return next(filter(None, spelt), None)
+
+    def has(self, *names: str) -> bool:
+        return all(map(self.find, names))
+
+    def chosen(self, option: str) -> str | None:
+        """The column that `--column` or `--key` names."""
+        name = self.source.reading.option(option)
+        if name and not self.has(name):
+            if option == "key" and name == "url":
+                return None
+            raise ConfigError(f"--{option} {name}: no such column. It has {listed(self.columns)}.")
+        return self.find(name) if name else None
+
+    def sample(self, column: str) -> list[Any]:
+        """The first cells of a column, but for empty ones."""
+        if self._records:
+            cells = [dig(record, *self._paths[column]) for record in self._records]
+        else:
+            at = self.columns.index(column)
+            cells = [row[at].strip() for row in self._rows if len(row) > at]
+        return [cell for cell in cells if cell != ""]
+
+    def select(self, *names: str | None, containing: str = "") -> Iterator[Sequence[Any]]:
+        """Those cells of each row, with "" for a column that is not there."""
+        columns = [self.find(name) if name else None for name in names]
+        return self._json(columns, containing) if self._records else self._csv(columns)
+
+    def _json(self, columns: list[str | None], containing: str) -> Iterator[Sequence[Any]]:
+        wanted = [(at, self._paths[name]) for at, name in enumerate(columns) if name]
+        for record in records(self.source, containing):
+            cells: list[Any] = [""] * len(columns)
+            for at, path in wanted:
+                cell = record.get(path[0]) if len(path) == 1 else dig(record, *path)
+                if cell is not None:
+                    cells[at] = cell
+            yield cells
+
+    def _csv(self, columns: list[str | None]) -> Iterator[Sequence[Any]]:
+        places = [self.columns.index(name) if name else -1 for name in columns]
+        pick, least, width = itemgetter(*places), max(places) + 1, len(self.columns)
+        lines = self.source.lines()
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        above, begun, done, skip = self._above, 1, 0, self.source.skip
+        names = set(self.columns if self.has_header else ())
+        names |= {f"\ufeff{name}" for name in names} | {f'\ufeff"{name}"' for name in names}
+        try:
+            for row in reader:
+                begun, done = done + 1, reader.line_num
+                if not row[0].strip() and not "".join(row).strip():
+                    continue
+                if above:
+                    above -= 1
+                elif done > begun and (len(row) != width or done > begun + 500):
+                    raise csv.Error("a quotation mark is left open")
+                elif row[0] in names and all(row) and not any(map(_FIGURE.match, row)):
+                    self._check_header(row, done)
+                    skip("repeating the header")
+                elif len(row) < least or (len(row) > width and "".join(row[width:]).strip()):
+                    skip("with the wrong number of fields")
+                elif row[0] in _SUMMARIES:
+                    skip("summing up other rows")
+                else:
+                    row.append("")
+                    yield pick(row)
+        except csv.Error as error:
+            raise ConfigError(f"not valid CSV near line {begun}: {error}.") from None
+
+    def _check_header(self, row: list[str], line: int) -> None:
+        """Files that were joined, as by `cat`, add up only if their columns are the same."""
+        if list(map(squash, row)) != list(map(squash, self.columns)):
+            raise ConfigError(
+                f"a second header near line {line} has other columns: {listed(row)}. "
+                "Give each part as a file of its own."
+            )
+
+
+@lru_cache(maxsize=1)
+def table_of(source: Source) -> Table:
+    return Table(source)
+
+
+def listed(names: Sequence[str], width: int = 80) -> str:
+    return ", ".join(repr(name)[:width] for name in names[:30]) + ", ..." * (len(names) > 30)
+
+
+def _leaves(record: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and len(above) < 4:
+            yield from _leaves(value, (*above, key))
+        else:
+            yield (*above, key)
+
+
+def _parse(lines: Iterable[str], delimiter: str, most: int) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(islice(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), most))
+    return [row for row in rows if "".join(row).strip()]
+
+
+def _layout(lines: list[str], delimiter: str) -> tuple[tuple[int, ...], int, int]:
+    """How well `delimiter` fits, which row is then the header (or -1), and the usual width.
+
+    The header is the fullest row that holds no figures, so titles and notes may stand above it.
+    """
+    rows = _parse(lines, delimiter, 60)
+    width = mode(map(len, rows[::-1])) if rows else 0
+    figures = [any(map(_FIGURE.match, row)) for row in rows] + [True]
+    headers = [
+        (sum(bool(squash(cell[:80])) for cell in row[:MAX_COLUMNS]), figures[at + 1], -at)
+        for at, row in enumerate(rows[:30])
+        if not figures[at] and len(row) >= width - (not rows[-1][-1].strip())
+    ]
+    # Under the wrong delimiter, any line of words is a column's name. A real one leads its figures.
+    if headers and max(headers)[0] == 1 and len(rows) > 1:
+        headers = [each for each in headers if -each[2] < figures.index(True) < len(rows)]
+    if not headers:
+        return (0, width), -1, width
+    names, _, at = max(headers)
+    return (names, width), -at, width

@@ -1,0 +1,1 @@
+"""Show a plan in a terminal or as an HTML page."""

@@ -1,0 +1,157 @@
+"""Advice as pictures. Nothing from the log but numbers is drawn."""
+
+import io
+from collections.abc import Iterator
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from onbudget.durations import format_duration
+from onbudget.planner.evaluation import evaluate
+from onbudget.planner.logs.advice import Advice
+from onbudget.planner.logs.confidence import trials_needed
+from onbudget.planner.logs.readers.row import ANSWERED
+from onbudget.planner.slo import Slo
+
+BEFORE, CAUTIOUS, HOPEFUL, RUNG, BAD = "#8a94a3", "#1d5fd1", "#14966b", "#b45309", "#d23f3f"
+SHORTEST = 1e-4
+_RANKS = (*range(5, 90, 5), 88, 90, 92, 94, 95, 96, 97, 98, 98.5, 99, 99.3, 99.5, 99.7, 99.8, 99.9)
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "onbudget",
+    "font.size": 10,
+    "figure.constrained_layout.hspace": 0.1,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 11,
+    "legend.frameon": False,
+}
+
+
+def picture(advice: Advice, *, with_trade_off: bool = True) -> str:
+    """An SVG document."""
+    charts = [
+        _distribution,
+        *[_before_and_after] * bool(advice.plan),
+        *[_trade_off] * with_trade_off,
+    ]
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((8, 2.7 * len(charts)), layout="constrained")
+        for place, draw in enumerate(charts, 1):
+            draw(figure.add_subplot(len(charts), 1, place), advice)
+        figure.savefig(
+            svg := io.StringIO(),
+            format="svg",
+            metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
+        )
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def _time_axis(axes: Axes, which: str) -> None:
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    (axes.set_xscale if which == "x" else axes.set_yscale)("log")
+    low, high = axis.get_view_interval()
+    subs = (1,) if high > 3000 * low else (1, 3) if high > 30 * low else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=subs) if high > 5 * low else MaxNLocator(5))
+    axis.set_major_formatter(FuncFormatter(lambda seconds, _: format_duration(seconds)))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _rungs(advice: Advice) -> Iterator[tuple[float, str]]:
+    for rung in dict.fromkeys(timeouts := advice.plan.timeouts if advice.plan else ()):
+        numbers = ", ".join(str(n) for n, each in enumerate(timeouts, 1) if each == rung)
+        yield rung, f"rung {numbers}: {format_duration(rung)}"
+
+
+def _distribution(axes: Axes, advice: Advice) -> None:
+    rows = advice.traffic.rows
+    seconds, rungs = np.maximum(rows["ms"] / 1000, SHORTEST), sorted(_rungs(advice))
+    edges = np.geomspace(
+        np.nanmin(seconds) / 1.3, max([np.nanmax(seconds), *dict(rungs)]) * 1.3, 90
+    )
+    answered, below = rows["outcome"] == ANSWERED, np.zeros(len(edges) - 1)
+    for chosen, colour, label in (
+        (answered, BEFORE, "answered"),
+        (~answered, BAD, "failed or cut off"),
+    ):
+        chosen = chosen & ~np.isnan(seconds)
+        if chosen.any():
+            top = below + np.histogram(seconds[chosen], edges, weights=rows["weight"][chosen])[0]
+            axes.stairs(top, edges, baseline=below, fill=True, color=colour, label=label)
+            below = top
+    across = axes.get_xaxis_transform()
+    for place, (rung, label) in enumerate(rungs):
+        axes.axvline(rung, color=RUNG, linewidth=1.4)
+        box = {"facecolor": "white", "edgecolor": RUNG, "pad": 2}
+        side = "right" if rung**2 > edges[0] * edges[-1] else "left"
+        axes.text(
+            rung,
+            0.94 - 0.13 * place,
+            label,
+            transform=across,
+            color=RUNG,
+            bbox=box,
+            ha=side,
+            va="center",
+            zorder=5,
+        )
+    # By its root, so that a tail of one in a thousand can still be seen.
+    axes.set_yscale("function", functions=(lambda n: np.sqrt(np.abs(n)), np.square))
+    axes.set(
+        title="How long attempts took", ylabel="requests (root scale)", ylim=(0, below.max() * 1.1)
+    )
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    _time_axis(axes, "x")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2)
+
+
+def _before_and_after(axes: Axes, advice: Advice) -> None:
+    assert advice.plan
+    evidence, policy, wanted = advice.evidence, advice.plan.policy, advice.plan.slo.percentiles
+    ranks = sorted(
+        {*wanted, *(r for r in _RANKS if r <= 90 or trials_needed(r / 100) <= evidence.calls)}
+        - {100}
+    )
+    every, slower = Slo(percentiles=dict.fromkeys(ranks, 1.0)), [100 - rank for rank in ranks]
+    for model, used, colour, style, label in (
+        (evidence.cautious, advice.steps[0].cautious.policy, BEFORE, "-", "one attempt"),
+        (evidence.cautious, policy, CAUTIOUS, "-", "cautious"),
+        (evidence.hopeful, policy, HOPEFUL, "--", "hopeful"),
+    ):
+        times = evaluate(model, used, every).percentiles
+        width = 4 if colour == BEFORE else 1.8
+        axes.plot(
+            slower,
+            [max(times[r], SHORTEST) for r in ranks],
+            style,
+            color=colour,
+            label=label,
+            linewidth=width,
+        )
+    if limits := {100 - rank: limit for rank, limit in wanted.items() if rank < 100}:
+        axes.plot(list(limits), list(limits.values()), "v", color=RUNG, label="SLO")
+    ticks = [rank for rank in (50, 75, 90, 95, 99, 99.9) if rank <= ranks[-1]]
+    axes.set(title="Calls, before and after", xscale="log")
+    axes.set_xticks([100 - rank for rank in ticks], [f"p{rank:g}" for rank in ticks])
+    axes.set_xticks([], minor=True)
+    axes.invert_xaxis()
+    _time_axis(axes, "y")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, columnspacing=1)
+
+
+def _trade_off(axes: Axes, advice: Advice) -> None:
+    load = [100 * (step.cautious.attempts_per_call - 1) for step in advice.steps]
+    for reading, colour in (("cautious", CAUTIOUS), ("hopeful", HOPEFUL)):
+        for rank, style in ((99, "o-"), (95, "s:")):
+            times = [
+                max(getattr(step, reading).percentiles[rank], SHORTEST) for step in advice.steps
+            ]
+            axes.plot(load, times, style, color=colour, markersize=4, label=f"p{rank} {reading}")
+    axes.set(title="What load buys", xlabel="extra attempts from one hedge, % of calls")
+    _time_axis(axes, "y")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, columnspacing=1, fontsize=9)

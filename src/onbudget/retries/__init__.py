@@ -1,0 +1,1 @@
+"""The call engine: the rules for attempts, and the runners that follow them."""

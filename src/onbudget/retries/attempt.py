@@ -1,0 +1,98 @@
+"""One running attempt: its time limits, how far it has got, and why it failed."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from onbudget.deadlines.scope import DeadlineScope
+from onbudget.deadlines.timers import EPSILON
+from onbudget.durations import format_duration
+from onbudget.outcomes import Outcome
+from onbudget.retries.nesting import InnerCalls
+
+Phase: TypeAlias = Literal["pool", "connect", "send", "headers", "body"]
+
+
+class Failure(NamedTuple):
+    """What went wrong with an attempt, in the terms that the rules need."""
+
+    reason: str
+    sent: bool = True
+    """The dependency may have received the request."""
+    timed_out: bool = False
+    retry_after: float = 0.0
+    no_retry: bool = False
+    """The dependency said not to try again."""
+    unhealthy: bool = True
+    """It is a sign of an unhealthy dependency. A 429 or a full pool is not."""
+    retry_requested: bool = False
+    """The dependency asked for the request again, so even a write with no key may be repeated."""
+    key_in_use: bool = False
+    """Another attempt of this call holds the idempotency key, and is probably still running."""
+
+
+@dataclass(slots=True, eq=False)
+class AttemptState(DeadlineScope):
+    """While it runs it is the current scope, so `remaining()` gives its limit.
+
+    `at` is its rung as long as another attempt may follow, and `latest` otherwise.
+    """
+
+    number: int
+    started: float
+    latest: float
+    header_limit: float
+    phase_began: float
+    phase: Phase = "headers"
+    """An adapter that cannot see its library's phases leaves this as it is."""
+    ended: float = math.inf
+    backoff: float | None = None
+    """The jittered pause after it, once that has been drawn."""
+    pause: float | None = None
+    """The wait before the next attempt, once this one has failed and a retry is planned."""
+    retry_paid: bool = False
+    """The quota has paid for the attempt after it."""
+    cut: bool = False
+    rejected: bool = False
+    """The user's `retry_if` asked for a retry."""
+    failure: Failure | None = None
+    status: int | None = None
+    address: str | None = None
+    """The IP address of its connection, if the adapter can see it."""
+    inner: InnerCalls | None = None
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.phase_began = self.clock()
+
+    def next_check(self, now: float) -> float:
+        """The earliest time at which it can reach a limit."""
+        if self.header_limit == math.inf or self.phase == "body":
+            return self.at
+        since = self.phase_began if self.phase == "headers" else now
+        return min(self.at, since + self.header_limit)
+
+    def is_due(self, now: float) -> bool:
+        return now + EPSILON >= self.next_check(now)
+
+    def timeout(self, now: float) -> Failure:
+        """Its failure, if it is cut now."""
+        missing = {
+            "pool": "no free connection",
+            "connect": "no connection",
+            "body": "only part of an answer",
+        }.get(self.phase, "no answer")
+        return Failure(
+            f"{missing} in {format_duration(now - self.started)}",
+            sent=self.phase not in ("pool", "connect"),
+            timed_out=True,
+            unhealthy=self.phase != "pool",
+        )
+
+    def outcome(self) -> Outcome:
+        running = self.ended == math.inf
+        if self.phase == "pool" and self.status is None and (self.failure or running):
+            return "unsent"
+        if self.failure:
+            return "cut" if self.failure.timed_out else "failed"
+        return "interrupted" if running else "answered"

@@ -1,0 +1,122 @@
+"""What a runner needs from the function or request that it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from onbudget.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
+from onbudget.retries.attempt import AttemptState, Failure
+from onbudget.retries.call import Call
+from onbudget.retries.hooks import Hooks, Listener
+from onbudget.retries.messages import describe_failure
+
+T = TypeVar("T")
+
+
+class ErrorClasses(NamedTuple):
+    """The classes of the errors that our limits raise."""
+
+    late: type[Error] = DeadlineExceeded
+    late_unsent: type[Error] = DeadlineExceeded
+    pool_wait: type[Error] = PoolFull
+    too_many: type[Error] = PoolFull
+    circuit_open: type[Error] = CircuitOpen
+
+    @classmethod
+    def of(cls, read: type, connect: type, pool: type, refused: type) -> "ErrorClasses":
+        """Classes that can also be caught as one HTTP library's own."""
+
+        def combine(*bases: type) -> type:
+            return type(bases[0].__name__, bases, {"__module__": "onbudget"})
+
+        return cls(
+            combine(DeadlineExceeded, read),
+            combine(DeadlineExceeded, connect),
+            combine(PoolFull, DeadlineExceeded, pool),
+            combine(PoolFull, refused),
+            combine(CircuitOpen, refused),
+        )
+
+
+class Operation(ABC, Generic[T]):
+    """A function or a request. It translates results and errors, and decides nothing."""
+
+    errors: ClassVar[ErrorClasses] = ErrorClasses()
+    instrumentation: ClassVar[tuple[str, ...]] = ()
+    """The modules of OpenTelemetry's instrumentation for its HTTP library."""
+    hooks: Hooks
+    listeners: tuple[Listener, ...] = ()
+
+    @abstractmethod
+    def subject(self, *, redacted: bool = False) -> str:
+        """Its name in messages, with no password or query. `redacted` also hides ids."""
+
+    @abstractmethod
+    def classify_error(self, error: Exception, attempt: AttemptState) -> Failure | None:
+        """The failure that `error` stands for, or `None` to raise it at once."""
+
+    @abstractmethod
+    def classify_result(self, result: T, attempt: AttemptState) -> Failure | None:
+        """The failure that `result` stands for, or `None` if it is the answer."""
+
+    def is_for_the_caller(self, result: T, attempt: AttemptState) -> bool:
+        """Whether the caller would get `result`. Only then is `retry_if` asked about it."""
+        return self.classify_result(result, attempt) is None
+
+    def is_answer(self, error: Exception) -> bool:
+        """Whether an error that is not retried shows that the dependency is up."""
+        return False
+
+    def annotate(self, error: Exception, call: Call) -> Exception:
+        """The error of the last attempt, ready to be raised."""
+        error.add_note(describe_failure(call, self.subject()))
+        return error
+
+    def limit_error(self, call: Call) -> Error:
+        """The error for a call that one of our limits ended."""
+        late = self.errors.late if call.may_have_sent() else self.errors.late_unsent
+        limit = call.ended_by or "budget"
+        kind: type[Error] = {
+            "breaker": self.errors.circuit_open,
+            "concurrency": self.errors.too_many,
+            "pool": self.errors.pool_wait,
+        }.get(limit, late)
+        attempts = map(call.record, call.attempts)
+        return kind(describe_failure(call, self.subject()), limit=limit, attempts=attempts)
+
+    def needs_renewal(self) -> bool:
+        """Whether `renew` has work to do before a further attempt."""
+        return False
+
+    def is_write(self) -> bool:
+        """Whether one attempt can change the answer that another gets."""
+        return False
+
+    def labels(self) -> dict[str, str | int]:
+        """OpenTelemetry's attributes for it. They have few values, so they can label a metric."""
+        return {}
+
+    def scheme(self) -> str:
+        return ""
+
+
+class AsyncOperation(Operation[T]):
+    @abstractmethod
+    def send(self, attempt: AttemptState) -> Awaitable[T]: ...
+
+    async def discard(self, result: T) -> None:
+        """Release a result that nobody will get."""
+
+    async def renew(self) -> None:
+        """Get ready for a further attempt. It runs in the caller's own task."""
+
+
+class SyncOperation(Operation[T]):
+    @abstractmethod
+    def send(self, attempt: AttemptState) -> T: ...
+
+    def discard(self, result: T) -> None:
+        """Release a result that nobody will get."""
+
+    def renew(self) -> None:
+        """Get ready for a further attempt."""

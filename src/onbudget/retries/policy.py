@@ -1,0 +1,173 @@
+"""The settings of a call."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from onbudget.durations import Duration, Seconds, format_duration, to_seconds
+from onbudget.errors import ConfigError
+
+DEFAULT_ATTEMPTS = 3
+DEFAULT_TOTAL = 5.0
+DEFAULT_HEADER_TIMEOUT = 3.0
+DEFAULT_OPENING_TIMEOUT = 2.0
+"""For connecting, and again for the TLS handshake."""
+DEFAULT_MAX_BACKOFF = 5.0
+DEFAULT_RETRY_QUOTA = 0.5
+
+
+@dataclass(frozen=True, init=False)
+class Policy:
+    """How long a call may take, and how it is tried again.
+
+    Args:
+        timeouts: The ladder: one timeout for each attempt. Do not also give `attempts`.
+        attempts: How many times the call may be sent. Three, unless there is a ladder.
+        total: The limit on the whole call. 5 s, or more if the other numbers need it.
+        backoff: The pause before the second attempt. It doubles for each further attempt. Jitter
+            shortens each pause by up to half.
+        max_backoff: Where the doubling stops. 5 s, or `backoff` if that is more.
+        hedge: At a rung, start the next attempt beside this one instead of cutting it.
+        idempotency_keys: The dependency supports keys, so writes get one and may be retried.
+        connect_timeout: The limit on opening a connection. 2 s.
+        tls_timeout: The limit on its TLS handshake. 2 s.
+        header_timeout: From the request's last byte to the response's headers. 3 s, unless
+            `timeouts` or `total` is given. These three defaults apply only while there is time
+            for an equally long retry.
+        retry_quota: The retries that one success earns. `math.inf` turns the quota off.
+        breaker: Fail fast while the dependency fails every call.
+        max_concurrency: The most calls in flight to one origin. More fail at once.
+    """
+
+    timeouts: tuple[Seconds, ...] | None
+    attempts: int | None
+    total: Seconds | None
+    backoff: Seconds
+    max_backoff: Seconds | None
+    hedge: bool
+    idempotency_keys: bool
+    connect_timeout: Seconds | None
+    tls_timeout: Seconds | None
+    header_timeout: Seconds | None
+    retry_quota: float
+    breaker: bool
+    max_concurrency: int | None
+
+    # The fields above hold what the user set. These hold the values in use, with their defaults.
+    max_attempts: int = field(init=False, repr=False, compare=False)
+    call_limit: float = field(init=False, repr=False, compare=False)
+    header_limit: float = field(init=False, repr=False, compare=False)
+
+    def __init__(
+        self,
+        *,
+        timeouts: Iterable[Duration] | None = None,
+        attempts: int | None = None,
+        total: Duration | None = None,
+        backoff: Duration = 0.1,
+        max_backoff: Duration | None = None,
+        hedge: bool = False,
+        idempotency_keys: bool = False,
+        connect_timeout: Duration | None = None,
+        tls_timeout: Duration | None = None,
+        header_timeout: Duration | None = None,
+        retry_quota: float = DEFAULT_RETRY_QUOTA,
+        breaker: bool = True,
+        max_concurrency: int | None = None,
+    ) -> None:
+        vars(self).update(
+            timeouts=None if timeouts is None else _ladder(timeouts),
+            attempts=None if attempts is None else to_count(attempts, "attempts"),
+            total=_optional(total, "total"),
+            backoff=to_seconds(backoff, "backoff"),
+            max_backoff=_optional(max_backoff, "max_backoff"),
+            hedge=hedge,
+            idempotency_keys=idempotency_keys,
+            connect_timeout=_optional(connect_timeout, "connect_timeout", zero=False),
+            tls_timeout=_optional(tls_timeout, "tls_timeout", zero=False),
+            header_timeout=_optional(header_timeout, "header_timeout"),
+            retry_quota=retry_quota,
+            breaker=breaker,
+            max_concurrency=None
+            if max_concurrency is None
+            else to_count(max_concurrency, "max_concurrency"),
+        )
+        self._check()
+        vars(self)["max_attempts"] = len(self.timeouts or ()) or attempts or DEFAULT_ATTEMPTS
+        vars(self).update(call_limit=self._call_limit(), header_limit=self._header_limit())
+
+    def _check(self) -> None:
+        for flag in ("hedge", "idempotency_keys", "breaker"):
+            if not isinstance(value := getattr(self, flag), bool):
+                raise ConfigError(f"{flag} = {value!r} must be True or False.")
+        if self.timeouts and self.attempts:
+            raise ConfigError("timeouts sets the number of attempts, so leave attempts out.")
+        if self.hedge and len(self.timeouts or ()) < 2:
+            raise ConfigError("hedge needs two or more timeouts, to say when each attempt starts.")
+        if self.max_backoff is not None and self.max_backoff < self.backoff:
+            raise ConfigError(
+                f"max_backoff ({format_duration(self.max_backoff)}) is under backoff "
+                f"({format_duration(self.backoff)}). Raise it, or leave it out."
+            )
+        if not (isinstance(self.retry_quota, int | float) and self.retry_quota >= 0):
+            raise ConfigError(f"retry_quota = {self.retry_quota!r} must be a number, 0 or more.")
+
+    def _call_limit(self) -> float:
+        if self.total is not None:
+            return self.total
+        # The default is long enough for every timeout that the user set. The extra second keeps
+        # it from ending a call just before the last rung does.
+        pauses = self.total_backoff(self.max_attempts)
+        waiting = sum(self.timeouts or ()) or self.header_timeout or DEFAULT_HEADER_TIMEOUT
+        opening = max(self.connect_timeout or 0, self.tls_timeout or 0, DEFAULT_OPENING_TIMEOUT)
+        return max(DEFAULT_TOTAL, max(waiting, opening) + pauses + 1)
+
+    def _header_limit(self) -> float:
+        if self.header_timeout is not None:
+            return self.header_timeout
+        return DEFAULT_HEADER_TIMEOUT if self.timeouts is None and self.total is None else math.inf
+
+    def longest_pause(self, attempt: int) -> float:
+        """The backoff before `attempt` (2 for the first retry), without its jitter."""
+        if attempt == 2:
+            return self.backoff
+        cap = self.max_backoff or max(DEFAULT_MAX_BACKOFF, self.backoff)
+        # The exponent is capped first: 2.0 ** 1024 overflows.
+        return min(self.backoff * 2.0 ** min(attempt - 2, 32), cap)
+
+    def total_backoff(self, attempts: int) -> float:
+        """The longest that the pauses between so many attempts can take in all."""
+        doubling = sum(self.longest_pause(n) for n in range(2, min(attempts, 33) + 1))
+        return doubling + max(attempts - 33, 0) * self.longest_pause(34)
+
+    def pause_before(self, attempt: int, draw: float) -> float:
+        """Seconds to wait before `attempt`. `draw` is uniform in [0, 1)."""
+        return self.longest_pause(attempt) * (1 - draw / 2)
+
+
+@lru_cache(maxsize=128)
+def outlasting(policy: Policy, seconds: float) -> Policy:
+    """`policy`, changed so that its defaults do not cut a timeout given to the HTTP library."""
+    if policy.total is not None or policy.timeouts or seconds <= DEFAULT_HEADER_TIMEOUT:
+        return policy
+    return replace(policy, total=max(policy.call_limit, seconds))
+
+
+def _ladder(timeouts: object) -> tuple[float, ...]:
+    if isinstance(timeouts, str) or not isinstance(timeouts, Iterable):
+        raise ConfigError(f"timeouts = {timeouts!r} must be a list, one for each attempt.")
+    rungs = tuple(to_seconds(rung, "timeouts", zero=False) for rung in timeouts)
+    if not rungs:
+        raise ConfigError("timeouts is empty. Give one for each attempt, or leave it out.")
+    return rungs
+
+
+def _optional(value: Duration | None, name: str, *, zero: bool = True) -> float | None:
+    return None if value is None else to_seconds(value, name, zero=zero)
+
+
+def to_count(value: object, name: str, least: int = 1) -> int:
+    if type(value) is int and value >= least:
+        return value
+    raise ConfigError(f"{name} = {value!r} must be a whole number, {least} or more.")

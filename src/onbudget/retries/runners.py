@@ -1,0 +1,166 @@
+"""Make one attempt after another. The async and the sync runner differ only in how they wait."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from onbudget.deadlines.cancel_scope import CancelScope
+from onbudget.deadlines.scope import current_deadline
+from onbudget.deadlines.timers import Timers
+from onbudget.errors import ConfigError
+from onbudget.retries.attempt import AttemptState
+from onbudget.retries.call import SHORTEST_ATTEMPT, Call
+from onbudget.retries.health import tell_breaker
+from onbudget.retries.hedging import run_hedged
+from onbudget.retries.operation import AsyncOperation, Operation, SyncOperation
+from onbudget.retries.policy import Policy
+from onbudget.retries.reporting import Report, log_failure, start_report
+from onbudget.retries.steps import (
+    FailedAttempt,
+    give_up,
+    on_error,
+    on_result,
+    renew_until,
+    send_and_test_async,
+    send_and_test_sync,
+)
+
+T = TypeVar("T")
+
+
+class _AttemptTimeout(CancelScope):
+    """Cancels an attempt when it is due."""
+
+    def start(self, timers: Timers, call: Call, attempt: AttemptState) -> None:
+        self._timers, self._call, self._attempt = timers, call, attempt
+        self._timer = timers.schedule(attempt.next_check(attempt.started), self._on_timer)
+
+    def _on_timer(self) -> None:
+        now, attempt = self._call.clock(), self._attempt
+        if attempt.is_due(now) and self._call.prepare_cut(attempt, now):
+            self.cancel()
+        else:
+            self._timer = self._timers.schedule(attempt.next_check(now), self._on_timer)
+
+    def stop(self) -> bool:
+        """Returns whether this timeout, and nothing else, has cancelled the attempt."""
+        self._timers.cancel(self._timer)
+        return self.cancel_called and self.uncancel()
+
+
+async def run_async(call: Call, operation: AsyncOperation[T], timers: Timers) -> T:
+    send: Callable[[AttemptState], Awaitable[T]] = operation.send
+    if operation.hooks.retry_if:
+        send = partial(send_and_test_async, operation)
+    if report := start_report(call, operation):
+        send = report.traced(send, blocking=False)
+    try:
+        if call.policy.hedge:
+            return await run_hedged(call, operation, send, report)
+        timeout, now = _AttemptTimeout(timers.loop), call.started
+        while attempt := call.begin(now):
+            token = current_deadline.set(attempt)
+            timeout.start(timers, call, attempt)
+            try:
+                result = await send(attempt)
+            except asyncio.CancelledError:
+                if not timeout.stop():
+                    raise
+                call.cut(attempt, call.clock())
+                failed: FailedAttempt | None = FailedAttempt()
+            except Exception as error:
+                # Somebody cancelled the task, and its clean-up failed. That is not to be retried.
+                if timeout.cancelled_by_others():
+                    raise
+                if (failed := on_error(call, operation, attempt, error)) is None:
+                    raise
+            else:
+                if (failed := on_result(call, operation, attempt, result)) is None:
+                    return result
+            finally:
+                timeout.stop()
+                current_deadline.reset(token)
+                attempt.lift()
+            assert failed is not None
+            if attempt.pause is None:
+                return give_up(call, operation, failed)
+            if failed.returned:
+                await operation.discard(result)
+            if report:
+                report.attempt_ended(attempt)
+            await asyncio.sleep(attempt.pause)
+            if operation.needs_renewal():
+                await renew_until(operation, call.ends)
+            now = call.clock()
+        return give_up(call, operation, FailedAttempt())
+    except asyncio.CancelledError as cancellation:
+        _attach_error(call, operation, cancellation)
+        raise
+    finally:
+        _finish(call, operation, report)
+
+
+def _attach_error(call: Call, operation: Operation[T], cancellation: BaseException) -> None:
+    """The owner of the deadline may cancel the call just before the call's own timer fires."""
+    now = call.clock()
+    if call.ends_by == "budget" and call.ends - now < SHORTEST_ATTEMPT and not call.answered:
+        for attempt in call.attempts:
+            if attempt.failure is None:
+                call.cut(attempt, max(now, call.ends))
+        call.ended_by = call.ended_by or "budget"
+        tell_breaker(call, now)
+        vars(cancellation)["onbudget_error"] = operation.limit_error(call)
+
+
+def run_sync(call: Call, operation: SyncOperation[T]) -> T:
+    send: Callable[[AttemptState], T] = operation.send
+    if operation.hooks.retry_if:
+        send = partial(send_and_test_sync, operation)
+    if report := start_report(call, operation):
+        send = report.traced(send, blocking=True)
+    try:
+        now = call.started
+        while attempt := call.begin(now):
+            token = current_deadline.set(attempt)
+            try:
+                result = send(attempt)
+            except Exception as error:
+                if (failed := on_error(call, operation, attempt, error)) is None:
+                    raise
+            else:
+                if (failed := on_result(call, operation, attempt, result)) is None:
+                    return result
+            finally:
+                current_deadline.reset(token)
+                attempt.lift()
+            if attempt.pause is None:
+                return give_up(call, operation, failed)
+            if failed.returned:
+                operation.discard(result)
+            if report:
+                report.attempt_ended(attempt)
+            time.sleep(attempt.pause)
+            if operation.needs_renewal():
+                operation.renew()
+            now = call.clock()
+        return give_up(call, operation, FailedAttempt())
+    finally:
+        _finish(call, operation, report)
+
+
+def _finish(call: Call, operation: Operation[T], report: Report | None) -> None:
+    call.dependency.in_flight.discard(call)
+    if call.ended_by is not None:
+        log_failure(call, operation)
+    if report:
+        report.call_ended()
+
+
+def refuse_hedge(policy: Policy) -> None:
+    if policy.hedge:
+        raise ConfigError(
+            "A hedged policy runs attempts side by side, which sync code cannot do. "
+            "Use AsyncClient or an async function, or leave hedge out."
+        )

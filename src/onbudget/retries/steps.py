@@ -1,0 +1,124 @@
+"""The steps that the sync, async and hedged runners share."""
+
+import asyncio
+import inspect
+from collections.abc import Collection
+from typing import NamedTuple, TypeVar, cast
+
+from onbudget.deadlines.cancel_scope import CancelScope
+from onbudget.deadlines.scope import begin_clean_up
+from onbudget.deadlines.timers import loop_timers
+from onbudget.retries.attempt import AttemptState, Failure
+from onbudget.retries.call import Call
+from onbudget.retries.health import tell_breaker
+from onbudget.retries.operation import AsyncOperation, Operation, SyncOperation
+
+T = TypeVar("T")
+
+
+class FailedAttempt(NamedTuple):
+    """It returned a `result` such as a 503, or raised an `error`, or was cut and has neither."""
+
+    returned: bool = False
+    result: object = None
+    error: Exception | None = None
+
+
+async def send_and_test_async(operation: AsyncOperation[T], attempt: AttemptState) -> T:
+    """Send an attempt, and ask `retry_if` about its result within the attempt's time."""
+    result, retry_if = await operation.send(attempt), operation.hooks.retry_if
+    if retry_if is not None and operation.is_for_the_caller(result, attempt):
+        try:
+            verdict = retry_if(result)
+            attempt.rejected = bool(await verdict if inspect.isawaitable(verdict) else verdict)
+        except BaseException:
+            await operation.discard(result)
+            raise
+    return result
+
+
+def send_and_test_sync(operation: SyncOperation[T], attempt: AttemptState) -> T:
+    result, retry_if = operation.send(attempt), operation.hooks.retry_if
+    if retry_if is not None and operation.is_for_the_caller(result, attempt):
+        try:
+            attempt.rejected = bool(retry_if(result))
+        except BaseException:
+            operation.discard(result)
+            raise
+    return result
+
+
+def on_result(
+    call: Call, operation: Operation[T], attempt: AttemptState, result: T, overtakes: bool = False
+) -> FailedAttempt | None:
+    """Account for an attempt that returned. `None` means that the call has succeeded.
+
+    `overtakes` means that an earlier attempt is still running.
+    """
+    failure = operation.classify_result(result, attempt)
+    if overtakes and failure is None and (attempt.status or 0) >= 400 and operation.is_write():
+        # Such as the 404 of a DELETE that the earlier attempt has just done.
+        failure = Failure(f"status {attempt.status}", no_retry=True, unhealthy=False)
+    if failure is None:
+        call.succeeded(attempt, call.clock())
+        return None
+    call.failed(attempt, failure, call.clock())
+    return FailedAttempt(returned=True, result=result)
+
+
+def on_error(
+    call: Call, operation: Operation[T], attempt: AttemptState, error: Exception
+) -> FailedAttempt | None:
+    """Account for an attempt that raised. `None` means that the error must be raised at once."""
+    failure, now = operation.classify_error(error, attempt), call.clock()
+    if failure is None:
+        if operation.is_answer(error):
+            call.dependency.breaker.succeeded()
+        return None
+    # Sync code is not interrupted. It gets its limit as a timeout, and raises when that is over.
+    if failure.timed_out and attempt.is_due(now) and call.prepare_cut(attempt, now):
+        call.cut(attempt, now)
+        return FailedAttempt()
+    call.failed(attempt, failure, now)
+    return FailedAttempt(error=error)
+
+
+def give_up(call: Call, operation: Operation[T], last: FailedAttempt) -> T:
+    """End a call that gets no further attempt: return its last result, or raise."""
+    call.gave_up()
+    tell_breaker(call, call.clock())
+    if last.returned:
+        begin_clean_up()
+        return cast(T, last.result)
+    error = (
+        operation.limit_error(call) if last.error is None else operation.annotate(last.error, call)
+    )
+    begin_clean_up(error)
+    raise error
+
+
+async def renew_until(
+    operation: AsyncOperation[T], end: float, running: Collection[asyncio.Task[T]] = ()
+) -> bool:
+    """Renew `operation`, unless `end` comes first or one of the `running` attempts ends."""
+    timers = loop_timers()
+    scope, active = CancelScope(timers.loop), True
+
+    def interrupt(_: object = None) -> None:
+        if active:  # A task's callback may run after this function has returned.
+            scope.cancel()
+
+    timer = timers.schedule(end, interrupt)
+    for task in running:
+        task.add_done_callback(interrupt)
+    try:
+        await operation.renew()
+    except asyncio.CancelledError:
+        if not scope.uncancel():
+            raise
+        return False
+    finally:
+        active = False
+        scope.uncancel()
+        timers.cancel(timer)
+    return True

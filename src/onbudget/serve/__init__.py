@@ -1,0 +1,1 @@
+"""`onbudget serve`: the supervisor, its workers and their connections."""

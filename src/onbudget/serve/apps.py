@@ -1,0 +1,45 @@
+"""Import the app that `onbudget serve` was given, and make it an ASGI 3 app."""
+
+import os
+import sys
+from typing import Any, cast
+
+from uvicorn.importer import ImportFromStringError, import_from_string
+from uvicorn.middleware.asgi2 import ASGI2Middleware
+
+from onbudget.errors import ConfigError
+from onbudget.middleware.asgi import App
+from onbudget.middleware.interfaces import interface_of, is_factory, takes, takes_anything
+from onbudget.serve.service import Options
+from onbudget.serve.wsgi.bridge import THREADS, bridge
+
+
+def import_app(options: Options) -> Any:
+    sys.path.insert(0, os.path.abspath(options.app_dir))
+    try:
+        return import_from_string(options.target)
+    except ImportFromStringError as error:
+        raise ConfigError(f"{error} Name the app as MODULE:APP, such as orders:app.") from None
+
+
+def adapt(app: Any, options: Options) -> App:
+    """Call it on the event loop, where uvicorn calls a factory."""
+    name = options.target
+    if options.factory and not takes(app, 0):
+        raise ConfigError(f"--factory needs a function with no arguments, and {name} is not one.")
+    if options.factory or is_factory(app):
+        try:
+            app, name = app(), f"What {name} returns"
+        except TypeError:
+            if options.factory or not takes_anything(app):
+                raise
+    # uvicorn runs no ASGI 3 app behind a plain function that takes anything, but gunicorn does run
+    # WSGI apps behind one.
+    match "wsgi" if takes_anything(app) else interface_of(app):
+        case "asgi3":
+            return cast(App, app)
+        case "asgi2":
+            return cast(App, ASGI2Middleware(app))
+        case "wsgi":
+            return bridge(app, options.threads or THREADS)
+    raise ConfigError(f"{name} is a {type(app).__name__}, and not an ASGI or WSGI app.")

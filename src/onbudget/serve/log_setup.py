@@ -1,0 +1,113 @@
+"""Send the server's logs to the terminal, or where `--log-config` says."""
+
+import importlib
+import io
+import json
+import logging
+import logging.config
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onbudget.errors import ConfigError
+from onbudget.serve.service import Service
+from onbudget.telemetry.logs import logger
+
+_TRACE = 5  # uvicorn's level below DEBUG.
+_apps_modules: set[str] = set()
+"""Those that the last configuration imported from `--app-dir`."""
+
+
+def set_up_logging(service: Service) -> None:
+    """Only our own logs and uvicorn's: the root logger is the app's to set up."""
+    access, server = logging.getLogger("onbudget.access"), logging.getLogger("uvicorn.error")
+    options, parent = service.options, logging.getLogger("uvicorn")
+    for each in (logger, access, server, parent):
+        each.handlers.clear()  # The supervisor comes here again after SIGHUP.
+    try:
+        if options.log_config is not None:
+            with _as_the_app(service):
+                _load(options.log_config, options.files[options.log_config])
+    finally:
+        _fill_in(access, server)
+    if options.log_config is None:
+        parent.setLevel(logging.INFO)  # Apps log there, and uvicorn itself does not.
+    if options.log_level is not None:
+        level = logging.getLevelNamesMapping().get(options.log_level.upper(), _TRACE)
+        for each in (logger, access, server, logging.getLogger("uvicorn.asgi")):
+            each.setLevel(level)
+    elif options.log_config is None:
+        server.setLevel(logging.WARNING)
+    server.addFilter(_without_query)
+
+
+@contextmanager
+def _as_the_app(service: Service) -> Iterator[None]:
+    """A configuration may name the app's own classes. The supervisor must keep neither the
+    variables nor the code, since both may have changed by the next SIGHUP."""
+    folder = os.path.abspath(service.options.app_dir)
+    while _apps_modules:
+        sys.modules.pop(_apps_modules.pop(), None)
+    importlib.invalidate_caches()
+    added, modules = service.environment.keys() - os.environ.keys(), set(sys.modules)
+    os.environ.update(service.environment)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)  # For a handler that imports more when it is used.
+        for name in added:
+            os.environ.pop(name, None)
+        for name in sys.modules.keys() - modules:
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            top = Path(folder, name.partition(".")[0])
+            if file.is_relative_to(top) or file == top.with_suffix(".py"):
+                _apps_modules.add(name)
+
+
+def _load(path: str, content: bytes) -> None:
+    """As uvicorn does, but from what the supervisor has read: the file may since have gone bad."""
+    logging.addLevelName(_TRACE, "TRACE")
+    try:
+        if path.endswith(".json"):
+            logging.config.dictConfig(json.loads(content))
+        elif path.endswith((".yaml", ".yml")):
+            logging.config.dictConfig(importlib.import_module("yaml").safe_load(content))
+        else:
+            text = io.TextIOWrapper(io.BytesIO(content), encoding="locale")
+            logging.config.fileConfig(text, disable_existing_loggers=False)
+    except Exception as error:  # Each format has errors of its own.
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise ConfigError(f"Cannot use {path} as --log-config: {error}{cause}") from None
+
+
+def _fill_in(access: logging.Logger, server: logging.Logger) -> None:
+    """A file that was written for uvicorn does not name our loggers, and may disable them."""
+    for name, each in logging.root.manager.loggerDict.items():
+        if name.partition(".")[0] in ("onbudget", "uvicorn") and isinstance(each, logging.Logger):
+            each.disabled = False
+    parent = logging.getLogger("uvicorn")
+    if not server.hasHandlers():
+        handler = logging.StreamHandler()
+        layout = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
+        handler.setFormatter(logging.Formatter(layout))
+        handler.addFilter(lambda record: not logging.root.handlers)
+        parent.addHandler(handler)
+    if not logger.hasHandlers():
+        logger.handlers = [*(server.handlers or parent.handlers)]
+    if not access.handlers:
+        access.addHandler(logging.StreamHandler(sys.stdout))
+        access.propagate = False
+    for each in (logger, access):
+        each.setLevel(each.level or logging.INFO)
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """uvicorn logs the address of each WebSocket, where browsers have to put their tokens."""
+    if '"WebSocket %s"' in str(record.msg) and isinstance(record.args, tuple):
+        record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
+    return True

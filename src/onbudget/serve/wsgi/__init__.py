@@ -1,0 +1,1 @@
+"""Run a WSGI app as an ASGI app."""

@@ -1,1 +1,0 @@
-"""Inbound: one ASGI layer a file, and the server that runs them."""

@@ -1,1 +1,0 @@
-"""Where limits and idempotency keys are kept."""

@@ -1,0 +1,312 @@
+"""What every store promises."""
+
+import asyncio
+import secrets
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from onbudget.middleware.idempotency.stores.keeper import Keeper
+from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim, Record, Response
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeys
+from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeys
+from onbudget.middleware.ratelimit import redis_limits
+from onbudget.middleware.ratelimit.bucket import Bucket
+from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
+from tests.conftest import eventually
+
+CREATED = Response(201, [(b"set-cookie", b"a"), (b"set-cookie", b"\xff")], bytes(range(256)))
+
+
+def bid(key="k", fingerprint=b"f", rerun=False):
+    return Claim(key, secrets.token_hex(8), fingerprint, rerun, key, None, "POST /orders", 1.0)
+
+
+@pytest.fixture(params=["embedded", "redis", "cluster"])
+def url(request):
+    if request.param == "redis":
+        return request.getfixturevalue("shared_redis").url
+    return request.getfixturevalue("redis_cluster")[0].url if request.param == "cluster" else None
+
+
+@pytest.fixture
+def opened():
+    stores = []
+    yield stores
+    for store in stores:
+        store.close()
+
+
+@pytest.fixture
+def keys(url, name, tmp_path, opened):
+    """Each `keys()` is another worker's handle on one store."""
+
+    def open_keys(app=name, lifetime=KEY_LIFETIME, lease=60, **limit):
+        if url:
+            store = RedisKeys(url, app, lifetime, lease, **limit)
+        else:
+            store = SqliteKeys(tmp_path / app, lifetime, **limit)
+        opened.append(store)
+        return store
+
+    return open_keys
+
+
+@pytest.fixture
+def limits(url, name, tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(redis_limits, "PATIENCE", 20)
+    monkeypatch.setattr(redis_limits, "_FIRST_CONTACT", 20)
+
+    def open_limits(app=name):
+        if url is None:
+            store = shared_buckets(tmp_path / app, time.monotonic)
+        else:
+            machine = shared_buckets(tmp_path / secrets.token_hex(4), time.monotonic)
+            store = redis_limits.RedisLimits(url, app, machine)
+        opened.append(store)
+
+        async def take(*buckets):
+            wait = store.take(buckets)
+            return wait if isinstance(wait, float) else await wait
+
+        return take
+
+    return open_limits
+
+
+def crash(keys, claim):
+    doomed = keys(lease=0.05)
+    assert doomed.claim(claim) is None
+    doomed.close()
+    eventually(keys().unknown)
+
+
+def test_a_key_is_claimed_then_running_then_done(keys):
+    one, other, claim = keys(), keys(), bid()
+    assert one.claim(claim) is None
+    assert other.claim(bid(fingerprint=b"g")) == Record("running", b"f")
+    assert one.claim(bid(rerun=True)) == Record("running", b"f")
+    assert other.unknown() == []
+    one.finish(claim, CREATED)
+    one.close()
+    assert other.claim(bid(rerun=True)) == Record("done", b"f", CREATED)
+    assert other.unknown() == []
+
+
+def test_of_many_bids_at_once_one_wins(keys):
+    workers = [keys() for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        for key in map(str, range(25)):
+            records = list(pool.map(lambda worker, key=key: worker.claim(bid(key)), workers))
+            assert records.count(None) == 1
+
+
+def test_only_its_holder_ends_a_claim(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.release(bid())
+    store.finish(bid(), CREATED)
+    assert store.claim(bid()).state == "running"
+    store.release(claim)
+    assert store.claim(bid(fingerprint=b"g")) is None
+
+
+def test_a_response_is_neither_released_nor_replaced(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.finish(claim, CREATED)
+    store.release(claim)
+    store.finish(claim, Response(200, [], b"other"))
+    store.finish(bid(), None)
+    store.renew(claim)
+    assert store.claim(bid()) == Record("done", b"f", CREATED)
+
+
+def test_a_holder_can_withdraw_its_response(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.finish(claim, CREATED)
+    store.finish(claim, None)
+    assert store.claim(bid(rerun=True)) == Record("unknown", b"f")
+    assert store.unknown() == [claim]
+    store.release(claim)
+    assert store.claim(bid()) is None
+
+
+async def test_the_endings_of_a_claim_keep_their_order(keys, monkeypatch):
+    store, claim, overtaken = keys(), bid(), threading.Event()
+    finish, arrived = store.finish, []
+
+    def slow_for_a_response(claim, response):
+        if response:
+            overtaken.wait(0.1)
+        arrived.append(response)
+        finish(claim, response)
+        overtaken.set()
+
+    monkeypatch.setattr(store, "finish", slow_for_a_response)
+    with closing(Keeper(store)) as keeper:
+        await keeper.claim(claim, 20)
+        keeper.finish(claim, CREATED).cancel()
+        await keeper.finish(claim, None)
+    assert arrived == [CREATED, None]
+    assert keys().unknown() == [claim]
+
+
+def test_a_dead_holder_leaves_an_unknown_outcome_until_it_is_released(keys):
+    crash(keys, claim := bid())
+    store = keys()
+    assert store.claim(bid()) == Record("unknown", b"f")
+    assert store.unknown() == [claim]
+    store.release(claim)
+    assert store.claim(bid()) is None
+
+
+def test_a_holder_can_say_that_the_outcome_is_unknown(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.finish(claim, None)
+    store.renew(claim)
+    assert store.claim(bid()) == Record("unknown", b"f")
+    assert store.unknown() == [claim]
+
+
+def test_a_transaction_takes_over_from_the_dead_only_for_the_same_request(keys):
+    crash(keys, dead := bid())
+    store = keys(lease=0.2)
+    assert store.claim(bid(fingerprint=b"g", rerun=True)) == Record("unknown", b"f")
+    heir = bid(rerun=True)
+    eventually(lambda: store.claim(heir) is None)
+    store.finish(dead, Response(500, [], b""))
+    store.finish(heir, CREATED)
+    assert store.claim(bid()).response == CREATED
+
+
+def test_records_expire(keys):
+    store, claim = keys(lifetime=0.05), bid()
+    store.claim(claim)
+    store.finish(claim, CREATED)
+    eventually(lambda: store.claim(bid(fingerprint=b"g")) is None)
+
+
+async def test_apps_share_nothing(keys, limits, name):
+    claim = bid()
+    assert keys().claim(claim) is None
+    keys().finish(claim, None)
+    assert keys(f"{name[:-1]}*").unknown() == []
+    assert keys(f"{name}-2").claim(bid()) is None
+    bucket = Bucket.of("all", 0.001, 1)
+    assert await limits()(bucket) == await limits(f"{name}-2")(bucket) == 0
+
+
+async def test_workers_share_one_burst_and_one_may_use_it_all(limits):
+    one, other, bucket = limits(), limits(), Bucket.of("all", 0.01, 300)
+    waits = await asyncio.gather(*(one(bucket) for _ in range(310)))
+    assert waits.count(0) == 300
+    assert 50 < await other(bucket) <= 100
+
+
+async def test_a_refusal_drains_no_other_bucket(limits):
+    take, everyone, each = limits(), Bucket.of("all", 0.001, 3), Bucket.of("each", 0.001, 1)
+    callers = "aaaabcd"
+    admitted = [name for name in callers if not await take(everyone, each.for_caller(name))]
+    assert admitted == ["a", "b", "c"]
+    assert await take(each.for_caller("d")) == 0
+
+
+async def test_a_token_is_back_after_the_wait(limits):
+    take, bucket = limits(), Bucket.of("all", 20, 1)
+    while not (wait := await take(bucket)):
+        pass
+    assert wait <= 0.05
+    await asyncio.sleep(wait + 0.002)
+    assert await take(bucket) == 0
+
+
+@pytest.mark.parametrize(("rate", "burst"), [(1e9, 2 * 10**9), (1e-9, 2), (0.1, 2**40)])
+async def test_extreme_limits_work(limits, rate, burst, caplog):
+    take, bucket = limits(), Bucket.of("all", rate, burst)
+    assert [await take(bucket) == 0 for _ in range(3)] == [True, True, burst > 2]
+    assert not caplog.records
+
+
+def test_a_transaction_does_not_take_over_from_a_holder_that_said_unknown(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.finish(claim, None)
+    assert store.claim(bid(rerun=True)) == Record("unknown", b"f")
+
+
+def keep(store, key, status=200, size=20_000):
+    claim = bid(key)
+    assert store.claim(claim) is None
+    store.finish(claim, Response(status, [], bytes(size)))
+
+
+def has_body(store, key):
+    record = store.claim(bid(key))
+    assert record.state == "done"
+    return record.response.body is not None
+
+
+def test_large_errors_have_a_small_share_of_the_store(keys):
+    store = keys(limit=2**23)
+    keep(store, "success", 399)
+    keep(store, "short error", 422, 1000)
+    for n in range(30):
+        keep(store, str(n), [400, 422, 500][n % 3])
+    kept = [n for n in range(30) if has_body(store, str(n))]
+    assert len(kept) in range(6, 10)  # On Redis the last few may not be counted yet.
+    assert min(kept) > 15
+    assert has_body(store, "success")
+    assert has_body(store, "short error")
+    dropped = store.claim(bid("2")).response
+    assert dropped.status == 500
+    assert dropped != Response(500, [], None)
+
+
+def test_a_full_store_drops_large_errors_then_the_oldest_responses_and_no_key(keys):
+    store = keys(limit=2**20)
+    keep(store, "tiny", size=100)
+    for n in range(100):
+        keep(store, str(n))
+        if n == 30:
+            keep(store, "error", 422, 10_000)
+            assert has_body(store, "error")
+        if n == 55:
+            assert not has_body(store, "error")
+            assert has_body(store, "30")
+    kept = [n for n in range(100) if has_body(store, str(n))]
+    assert 35 <= len(kept) <= 2**20 / 20_000
+    assert kept == [*range(100 - len(kept), 100)]
+    assert has_body(store, "tiny")
+
+
+def test_a_transaction_does_not_take_over_from_a_holder_that_had_answered(keys):
+    doomed, claim = keys(lease=0.05), bid()
+    doomed.claim(claim)
+    doomed.mark_answered(claim)
+    doomed.renew(claim)
+    doomed.close()
+    assert eventually(keys().unknown) == [claim]
+    assert keys().claim(bid(rerun=True)) == Record("unknown", b"f", answered=True)
+
+
+def test_a_claim_that_has_answered_is_still_running(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.mark_answered(claim)
+    assert store.claim(bid(rerun=True)) == Record("running", b"f", answered=True)
+    store.finish(claim, CREATED)
+    assert store.claim(bid()).response == CREATED
+
+
+def test_a_renewal_that_comes_after_the_release_takes_nothing(keys):
+    store, claim = keys(), bid()
+    store.claim(claim)
+    store.release(claim)
+    store.renew(claim)
+    assert store.claim(bid()) is None

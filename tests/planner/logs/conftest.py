@@ -1,0 +1,16 @@
+import pytest
+
+from onbudget.planner.logs.log import read_traffic
+from onbudget.planner.logs.readers.source import Reading
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Read `content` from a file whose name says nothing of its format."""
+
+    def read(content, **options):
+        path = tmp_path / "data"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_traffic([str(path)], Reading(**options))
+
+    return read

@@ -1,4 +1,0 @@
-import onbudget
-from tests.server.frameworks.on_fastapi import app
-
-app.add_middleware(onbudget.Middleware, budget=0.6)
