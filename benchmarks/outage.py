@@ -22,7 +22,7 @@ import onbudget
 from onbudget.lab import faultserver
 from onbudget.lab.load import allow_many_sockets, open_loop, steady
 from onbudget.lab.processes import Server
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
 from onbudget.planner.scenario import Fate
 
 RATE, BEFORE, DOWN, AFTER = 200, 3, 10, 7
@@ -59,7 +59,7 @@ async def measure(failure, services):
 
             await call(-1)
             outcomes = await open_loop(call, steady(RATE, BEFORE + DOWN + AFTER))
-        with RawCaller(last.port, give_up=10) as caller:
+        with RawClient(last.port, timeout=10) as caller:
             seen = json.loads((await caller.send("GET", "/")).body)
     last_failure = max(outcome.due for outcome in outcomes if outcome.result != 200)
     attempts = sum(seen.get(str(number), 0) for number in down)

@@ -14,7 +14,7 @@ from collections import Counter
 
 from onbudget.lab.load import allow_many_sockets, open_loop, percentile, poisson
 from onbudget.lab.processes import Server
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
 
 APP = "benchmarks.overload_app:app"
 GIVE_UP, BEFORE, DURING, AFTER = 0.8, 2, 6, 3
@@ -27,7 +27,7 @@ def start(plain):
 
 
 async def capacity(limit):
-    with start(plain=True) as server, RawCaller((await server.ready()).port, give_up=9) as caller:
+    with start(plain=True) as server, RawClient((await server.ready()).port, timeout=9) as caller:
         begin, ends = time.monotonic(), []
 
         async def keep_asking():
@@ -49,7 +49,7 @@ def arrivals(rate, times):
 async def row(limit, rate, keep_alive, options):
     with start(options.plain) as server:
         port = (await server.ready()).port
-        with RawCaller(port, give_up=GIVE_UP, keep_alive=keep_alive) as caller:
+        with RawClient(port, timeout=GIVE_UP, keep_alive=keep_alive) as caller:
 
             async def status(path, method="GET"):
                 return (await caller.send(method, path)).status

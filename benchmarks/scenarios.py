@@ -31,8 +31,8 @@ from hedge.transport import HedgedHttpxTransport
 import onbudget
 from onbudget import planner
 from onbudget.http.semantics import retried_status
-from onbudget.lab.deck import deal
-from onbudget.lab.drill import judge, take_sample
+from onbudget.lab.drill import compare_with_slo, take_sample
+from onbudget.lab.sampling import stratify
 from onbudget.planner.evaluation import evaluate, meets, policy_for
 from onbudget.planner.model import HEADROOMS, model_of
 
@@ -167,7 +167,7 @@ async def run(make, verdict, hands, rate):
             return await get(url, headers)
 
     async with client:
-        return judge(verdict, await take_sample(within_budget, hands, rate))
+        return compare_with_slo(verdict, await take_sample(within_budget, hands, rate))
 
 
 def compare(path, rate, duration):
@@ -184,7 +184,7 @@ def compare(path, rate, duration):
             best(without_retries(scenario), uniform(1) + hedged(1)),
         ),
     }
-    hands = deal(scenario, round(rate * duration), 5, random.Random(1))
+    hands = stratify(scenario, round(rate * duration), 5, random.Random(1))
     print(f"\n{Path(path).name}: {scenario.slo}")
     print(f"{'':17}{'timeouts, ms':31}{'success':>8}{'attempts':>9}{'p99, ms':>8}  SLO")
     spent = {}

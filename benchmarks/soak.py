@@ -26,7 +26,7 @@ from starlette.routing import Route
 
 from onbudget.lab.load import allow_many_sockets, open_loop, steady
 from onbudget.lab.processes import Server, run_interruptibly
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
 from onbudget.middleware.idempotency.stores.redis_keys import LEASE
 from tests.middleware.redis_server import RedisServer
 
@@ -83,7 +83,7 @@ class Shop:
 async def kill_workers(ports, troubles):
     for port in itertools.cycle(ports):
         await asyncio.sleep(2)
-        with suppress(OSError), RawCaller(port, give_up=2) as caller:
+        with suppress(OSError), RawClient(port, timeout=2) as caller:
             if (reply := await caller.send("GET", "/pid")).status == 200:
                 os.kill(int(reply.body), signal.SIGKILL)
                 troubles["workers killed"] += 1
@@ -112,7 +112,7 @@ async def run(options, folder):
         command = ("onbudget", "serve", "benchmarks.soak:app", "--port", "0", "--workers", "2")
         servers = [stack.enter_context(Server(*command, env=env, cwd=folder)) for _ in range(2)]
         ports = [(await server.ready()).port for server in servers]
-        shop = Shop([stack.enter_context(RawCaller(port, give_up=5)) for port in ports])
+        shop = Shop([stack.enter_context(RawClient(port, timeout=5)) for port in ports])
 
         chaos = [asyncio.create_task(kill_workers(ports, troubles))]
         chaos += [asyncio.create_task(pause_redis(redis, troubles))] if redis else []

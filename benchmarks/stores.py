@@ -22,7 +22,7 @@ from pathlib import Path
 from onbudget import Middleware
 from onbudget.lab.load import open_loop, percentile, steady
 from onbudget.lab.processes import Server, run_interruptibly
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
 from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
@@ -141,7 +141,7 @@ async def admitted(folder, instances, workers, store):
         ]
         ports = [(await server.ready()).port for server in servers]
         # A new connection each time, so that every worker gets some.
-        callers = [RawCaller(port, give_up=5, keep_alive=False) for port in ports]
+        callers = [RawClient(port, timeout=5, keep_alive=False) for port in ports]
         await asyncio.sleep(workers / 2)
         outcomes = await open_loop(
             lambda n: callers[n % instances].send("GET", "/"), steady(3 * RATE, SECONDS)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from onbudget.lab.processes import FOREIGN
+from onbudget.lab.processes import USER_SETTINGS
 from onbudget.middleware.storage.platforms import CI_JOBS, PLATFORMS
 from tests.peer import Peer
 
@@ -33,7 +33,7 @@ def pytest_runtest_makereport():
 def plain_environment(monkeypatch, tmp_path):
     """No test sees the machine's proxies or settings, or leaves state in the user's home."""
     for name in list(os.environ):
-        if FOREIGN.fullmatch(name):
+        if USER_SETTINGS.fullmatch(name):
             monkeypatch.delenv(name)
     for variable in (*CI_JOBS, *(variable for _, variable, _ in PLATFORMS)):
         monkeypatch.delenv(variable, raising=False)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from onbudget.client.pool_settings import Pool
-from onbudget.config.routes import Routes
+from onbudget.config.routes import RouteTable
 from onbudget.config.schema import build, check_keys, convert, keys_of
 from onbudget.config.settings import RouteSettings, ServerSettings
 from onbudget.config.toml_file import read_toml
@@ -107,7 +107,7 @@ def parse(document: Mapping[str, Any], source: str) -> Config:
         {key: build(RouteSettings, t, f'{source}: [routes."{key}"]') for key, t in routes.items()},
         {key: _dependency(t, f"{source}: [dependencies.{key}]") for key, t in dependencies.items()},
     )
-    Routes(config.routes, f"{source}: [routes]")
+    RouteTable(config.routes, f"{source}: [routes]")
     return config
 
 

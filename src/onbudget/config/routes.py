@@ -19,7 +19,7 @@ class Route(NamedTuple):
 UNLISTED = Route(None, RouteSettings())
 
 
-class Routes:
+class RouteTable:
     """Keys are "METHOD /path" or "/path", with Starlette's `{name}` and `{name:path}`.
 
     A path with no parameters wins. Among the others, the first written does.

@@ -20,7 +20,7 @@ def under_kubernetes() -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class LimitSettings:
     """What both the whole server and one route can limit. A request must pass both."""
 
     rate: Rate | None = None
@@ -38,7 +38,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouteSettings(Limits):
+class RouteSettings(LimitSettings):
     """One table under `[routes]`. A budget of `None` is the server's; `math.inf` is none."""
 
     budget: Seconds | None = None
@@ -48,7 +48,7 @@ class RouteSettings(Limits):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestSettings(Limits):
+class RequestSettings(LimitSettings):
     """The keys of `[server]` that the middleware applies."""
 
     budget: Seconds = 10.0

@@ -12,11 +12,11 @@ from onbudget.client.httpx import AsyncClient
 from onbudget.durations import format_duration
 from onbudget.errors import ConfigError
 from onbudget.lab import faultserver, intervals
-from onbudget.lab.deck import Hand, deal
 from onbudget.lab.intervals import Estimate
-from onbudget.lab.load import Outcome, allow_many_sockets, open_loop, percentile, steady
+from onbudget.lab.load import CallResult, allow_many_sockets, open_loop, percentile, steady
 from onbudget.lab.processes import Server
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
+from onbudget.lab.sampling import AttemptOutcomes, stratify
 from onbudget.planner.evaluation import Figures, Line, Verdict, ms
 from onbudget.planner.model import HEADROOMS, SLACK
 from onbudget.planner.scenario import Fate, Scenario
@@ -26,13 +26,13 @@ MAX_CALLS = 200_000
 
 Get: TypeAlias = Callable[[str, dict[str, str]], Awaitable[int]]
 """Makes one call to a URL, with the same headers on every attempt, and returns its status."""
-OnEnd: TypeAlias = Callable[[Outcome[int]], object] | None
+OnEnd: TypeAlias = Callable[[CallResult[int]], object] | None
 
 
 class Sample(NamedTuple):
     """For each call: how it ended, and how many of its attempts the server saw."""
 
-    outcomes: Sequence[Outcome[int]]
+    outcomes: Sequence[CallResult[int]]
     attempts: Sequence[int]
 
 
@@ -104,16 +104,20 @@ async def run_drill(
     on_end: OnEnd = None,
 ) -> Drill:
     policy = predicted.policy
-    hands = deal(scenario, count_calls(rate, duration), policy.max_attempts, random.Random(seed))
+    hands = stratify(
+        scenario, count_calls(rate, duration), policy.max_attempts, random.Random(seed)
+    )
     async with AsyncClient(policy=policy, trust_env=False) as client:
 
         async def get(url: str, headers: dict[str, str]) -> int:
             return int((await client.get(url, headers=headers)).status_code)
 
-        return judge(predicted, await take_sample(get, hands, rate, on_end))
+        return compare_with_slo(predicted, await take_sample(get, hands, rate, on_end))
 
 
-async def take_sample(get: Get, hands: Sequence[Hand], rate: float, on_end: OnEnd = None) -> Sample:
+async def take_sample(
+    get: Get, hands: Sequence[AttemptOutcomes], rate: float, on_end: OnEnd = None
+) -> Sample:
     """Make one call for each hand, against a fault server in a process of its own."""
     allow_many_sockets()
     with Server(faultserver.__name__) as server:
@@ -129,12 +133,12 @@ async def take_sample(get: Get, hands: Sequence[Hand], rate: float, on_end: OnEn
             )
         finally:
             gc.unfreeze()
-        with RawCaller(server.port, give_up=60) as caller:
+        with RawClient(server.port, timeout=60) as caller:
             seen = json.loads((await caller.send("GET", "/")).body)
     return Sample(outcomes, [seen.get(str(number), 0) for number in range(len(hands))])
 
 
-def judge(predicted: Verdict, sample: Sample) -> Drill:
+def compare_with_slo(predicted: Verdict, sample: Sample) -> Drill:
     outcomes = sample.outcomes
     seconds = [outcome.seconds for outcome in outcomes]
     success = intervals.of_share(sum(each.result == 200 for each in outcomes), len(outcomes))

@@ -12,7 +12,7 @@ from typing import cast
 
 import httptools
 
-from onbudget.lab.raw import LOOPBACK
+from onbudget.lab.raw_client import LOOPBACK
 from onbudget.planner.scenario import Fate
 
 HEADER = "Drill-Call"

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome(Generic[T]):
+class CallResult(Generic[T]):
     """One call.
 
     Args:
@@ -49,12 +49,12 @@ def poisson(rate: float, duration: float, rng: random.Random) -> Iterator[float]
 async def open_loop(
     call: Callable[[int], Awaitable[T]],
     arrivals: Iterable[float],
-    on_end: Callable[[Outcome[T]], object] | None = None,
-) -> list[Outcome[T]]:
+    on_end: Callable[[CallResult[T]], object] | None = None,
+) -> list[CallResult[T]]:
     """Start `call(0)`, `call(1)` and so on at `arrivals`. The outcomes come in that order."""
     now = clock()
     start = now()
-    outcomes: dict[int, Outcome[T]] = {}
+    outcomes: dict[int, CallResult[T]] = {}
 
     async def timed(number: int, due: float) -> None:
         late = now() - start - due
@@ -64,7 +64,7 @@ async def open_loop(
             # Its frames would keep a whole request alive for the rest of the run.
             error.__cause__ = error.__context__ = None
             result = error.with_traceback(None)
-        outcomes[number] = Outcome(due, late, now() - start - due, result)
+        outcomes[number] = CallResult(due, late, now() - start - due, result)
         if on_end is not None:
             on_end(outcomes[number])
 

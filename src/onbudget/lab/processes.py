@@ -13,12 +13,12 @@ from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from onbudget.lab.raw import LOOPBACK
+from onbudget.lab.raw_client import LOOPBACK
 
 T = TypeVar("T")
 
 START_LIMIT = 60.0
-FOREIGN = re.compile(
+USER_SETTINGS = re.compile(
     r"(ONBUDGET|KUBERNETES|UVICORN)_.*|.*_PROXY|WEB_CONCURRENCY|FORWARDED_ALLOW_IPS", re.I
 )
 """Variables with the user's own settings and proxies, which must not reach the lab."""
@@ -32,7 +32,9 @@ class Server:
     def __init__(
         self, *command: str, env: Mapping[str, str] | None = None, cwd: str | None = None
     ) -> None:
-        inherited = {key: text for key, text in os.environ.items() if not FOREIGN.fullmatch(key)}
+        inherited = {
+            key: text for key, text in os.environ.items() if not USER_SETTINGS.fullmatch(key)
+        }
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *command],

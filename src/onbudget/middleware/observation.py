@@ -25,13 +25,13 @@ from onbudget.telemetry.instrumentations import FASTAPI_RECORD
 from onbudget.telemetry.providers import has_provider, tracer_provider
 
 if TYPE_CHECKING:
-    from onbudget.telemetry.prometheus import Tally
+    from onbudget.telemetry.prometheus import WorkerMetrics
 
 METRICS_PATH = "/metrics"
 _COUNTING = "onbudget.counting"
 
 access_log = logging.getLogger("onbudget.access")
-_tally: "Tally | OSError | None" = None
+_tally: "WorkerMetrics | OSError | None" = None
 
 
 class ObservationLayer:
@@ -121,17 +121,17 @@ def _in_this_context(receive: Receive, send: Send) -> tuple[Receive, Send]:
     return partial(within, receive), partial(within, send)
 
 
-def open_tally(scope: Scope, settings: RequestSettings) -> "Tally | OSError":
+def open_tally(scope: Scope, settings: RequestSettings) -> "WorkerMetrics | OSError":
     """The workers of one server share the port that they listen on."""
     global _tally
     if _tally is None:
-        from onbudget.telemetry.prometheus import Tally
+        from onbudget.telemetry.prometheus import WorkerMetrics
 
         host, port = scope.get("server") or ("", None)
         folder = store_root(settings) / f".metrics-{port or Path(host).name}"
         try:
             make_private(folder)
-            _tally = Tally(folder)
+            _tally = WorkerMetrics(folder)
             announce(Shared("metrics", folder))
             metrics.sinks.append(_tally)
             metrics.record(metrics.DRAINING, 0, {})

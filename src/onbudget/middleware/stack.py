@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict, Unpack
 
-from onbudget.config.routes import UNLISTED, Routes
+from onbudget.config.routes import UNLISTED, RouteTable
 from onbudget.config.schema import build, keys_of
 from onbudget.config.settings import RequestSettings, RouteSettings
 from onbudget.durations import Duration
@@ -104,7 +104,7 @@ class Middleware:
             listed = dict(config.routes if config else {})
             for key, table in (routes or {}).items():
                 listed[key] = build(RouteSettings, table, f"routes[{key!r}]:", written=False)
-            self._routes = Routes(listed)
+            self._routes = RouteTable(listed)
             self._own_paths = (*PROBES, METRICS_PATH) if self.settings.metrics else PROBES
             self._chain = self._layers(listed, caller)
             # Under any other program, only the first call shows whether a server makes it.

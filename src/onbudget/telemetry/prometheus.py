@@ -30,7 +30,7 @@ MAX_SERIES = 5000
 _FILES = {"counter": "counter", "histogram": "histogram", "min": "gauge_min", "max": "gauge_max"}
 
 
-class Tally:
+class WorkerMetrics:
     """This worker's seat in `folder`."""
 
     def __init__(self, folder: Path) -> None:

@@ -11,12 +11,12 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from onbudget import planner
-from onbudget.lab.deck import Hand, deal
 from onbudget.lab.demo import shop
 from onbudget.lab.demo.deployment import Deployment
 from onbudget.lab.demo.network import REPLY_LOST
 from onbudget.lab.drill import Drill, run_drill
-from onbudget.lab.load import Outcome, allow_many_sockets, open_loop, percentile, steady
+from onbudget.lab.load import CallResult, allow_many_sockets, open_loop, percentile, steady
+from onbudget.lab.sampling import AttemptOutcomes, stratify
 from onbudget.planner.evaluation import ms
 from onbudget.planner.scenario import Fate, Fault, Request, Scenario
 from onbudget.planner.slo import parse_slo
@@ -267,7 +267,7 @@ async def perform(
 async def _under(sides: Sides, act: str, seconds: float, *faults: Fault) -> list[Figures]:
     """Both sides at once, with the very same faults."""
     scenario = Scenario((Request("order", 1, 0),), faults)
-    hands = deal(scenario, round(USUAL_RATE * seconds), 2, random.Random())
+    hands = stratify(scenario, round(USUAL_RATE * seconds), 2, random.Random())
 
     async def play(side: Deployment) -> Figures:
         return await _audit(side, act, await _send(side, act, hands, steady(USUAL_RATE, seconds)))
@@ -276,13 +276,13 @@ async def _under(sides: Sides, act: str, seconds: float, *faults: Fault) -> list
 
 
 async def _send(
-    side: Deployment, act: str, hands: Sequence[Hand] | None, arrivals: Iterable[float]
-) -> list[Outcome[int]]:
+    side: Deployment, act: str, hands: Sequence[AttemptOutcomes] | None, arrivals: Iterable[float]
+) -> list[CallResult[int]]:
     return await open_loop(lambda n: side.order(f"{act}-{n}", hands[n] if hands else []), arrivals)
 
 
 async def _audit(
-    side: Deployment, act: str, outcomes: Sequence[Outcome[int]], attempts_of: int | None = None
+    side: Deployment, act: str, outcomes: Sequence[CallResult[int]], attempts_of: int | None = None
 ) -> Figures:
     """What the customers saw, and what inventory did. `attempts_of` limits that average."""
     ledger = await side.ledger()
@@ -296,7 +296,7 @@ async def _audit(
     }
 
 
-def _tally(outcomes: Sequence[Outcome[int]]) -> Figures:
+def _tally(outcomes: Sequence[CallResult[int]]) -> Figures:
     # A refusal takes no time, and would flatter the percentiles.
     times = [each.seconds for each in outcomes if each.result not in (429, 503)]
     return {
@@ -308,5 +308,5 @@ def _tally(outcomes: Sequence[Outcome[int]]) -> Figures:
     }
 
 
-def _good(outcome: Outcome[int]) -> bool:
+def _good(outcome: CallResult[int]) -> bool:
     return outcome.result in (200, 201)

@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from onbudget.lab.deck import Hand
 from onbudget.lab.processes import Server
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
+from onbudget.lab.sampling import AttemptOutcomes
 from onbudget.middleware.ratelimit.shared_buckets import table_file
 from onbudget.middleware.storage.folders import app_folder
 
@@ -43,7 +43,7 @@ class Deployment:
         # A server that is killed cannot remove its rate limit, which lives outside the folder.
         self.limits = table_file(app_folder(Path(folder, "onbudget"), "orders"))
         self._stack.callback(self.limits.unlink, missing_ok=True)
-        self._instances: dict[Server, RawCaller] = {}
+        self._instances: dict[Server, RawClient] = {}
         self._in_service: list[Server] = []
         self._turns = itertools.count()
 
@@ -63,20 +63,20 @@ class Deployment:
         for server in [self._launch(self._orders_command, INVENTORY_URL=url) for _ in range(2)]:
             await server.ready()
             # The first order loads half of the HTTP library, so it is not left to a customer.
-            with RawCaller(server.port, give_up=30) as caller:
+            with RawClient(server.port, timeout=30) as caller:
                 await caller.send("POST", "/orders", _order(f"first-{server.port}", []))
-            caller = self._stack.enter_context(RawCaller(server.port, give_up=PATIENCE))
+            caller = self._stack.enter_context(RawClient(server.port, timeout=PATIENCE))
             self._instances[server] = caller
             self._in_service.append(server)
 
-    async def order(self, name: str, faults: Hand) -> int:
+    async def order(self, name: str, faults: AttemptOutcomes) -> int:
         """The balancer takes the instances in turn, and sends nothing twice."""
         server = self._in_service[next(self._turns) % len(self._in_service)]
         return (await self._instances[server].send("POST", "/orders", _order(name, faults))).status
 
-    def direct(self, patience: float) -> RawCaller:
+    def direct(self, patience: float) -> RawClient:
         """A way past the balancer, to one instance."""
-        return self._stack.enter_context(RawCaller(self._in_service[0].port, give_up=patience))
+        return self._stack.enter_context(RawClient(self._in_service[0].port, timeout=patience))
 
     async def restart(self) -> None:
         """Start two new instances, and then stop the old ones in turn."""
@@ -97,9 +97,9 @@ class Deployment:
         self._in_service.remove(server)
 
     async def ledger(self) -> Any:
-        with RawCaller(self._inventory.port, give_up=60) as caller:
+        with RawClient(self._inventory.port, timeout=60) as caller:
             return json.loads((await caller.send("GET", "/ledger")).body)
 
 
-def _order(name: str, faults: Hand) -> bytes:
+def _order(name: str, faults: AttemptOutcomes) -> bytes:
     return json.dumps({"id": name, "faults": faults or [(0, False, 200)]}).encode()

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Mapping
 
-from onbudget.config.settings import Limits, RouteSettings
+from onbudget.config.settings import LimitSettings, RouteSettings
 from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.middleware.callers import Callers
 from onbudget.middleware.context import CONTEXT
@@ -11,7 +11,7 @@ from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.storage.store import Store
 
 
-def limits_rate(server: Limits, routes: Mapping[str, RouteSettings]) -> bool:
+def limits_rate(server: LimitSettings, routes: Mapping[str, RouteSettings]) -> bool:
     return any(limits.rate or limits.caller_rate for limits in (server, *routes.values()))
 
 
@@ -19,7 +19,7 @@ class RateLimitLayer:
     def __init__(
         self,
         app: App,
-        server: Limits,
+        server: LimitSettings,
         routes: Mapping[str, RouteSettings],
         callers: Callers,
         store: Store,
@@ -69,7 +69,7 @@ class _Gate:
     once. That is at most a millisecond of the rate and a hundredth of the burst.
     """
 
-    def __init__(self, tables: Mapping[str, Limits]) -> None:
+    def __init__(self, tables: Mapping[str, LimitSettings]) -> None:
         self.shared: list[Bucket] = []
         self.own: list[Bucket] = []
         most = 64.0

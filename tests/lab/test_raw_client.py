@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from onbudget.lab.raw import RawCaller
+from onbudget.lab.raw_client import RawClient
 from tests.conftest import eventually
 from tests.peer import free_port, half_a_body, hang, reply, reset
 
@@ -10,7 +10,7 @@ from tests.peer import free_port, half_a_body, hang, reply, reset
 @pytest.mark.parametrize(("keep_alive", "connections"), [(True, 1), (False, 3)])
 async def test_connections_are_kept_or_not(peer, keep_alive, connections):
     server = peer(reply(429, b"later", Retry_After="1"))
-    with RawCaller(server.port, give_up=20, keep_alive=keep_alive) as caller:
+    with RawClient(server.port, timeout=20, keep_alive=keep_alive) as caller:
         for _ in range(3):
             answer = await caller.send("POST", "/orders", b"{}", {"X-Order": "7"})
             assert (answer.status, answer.body) == (429, b"later")
@@ -21,7 +21,7 @@ async def test_connections_are_kept_or_not(peer, keep_alive, connections):
 
 async def test_giving_up_hangs_up(peer):
     server = peer(hang)
-    with RawCaller(server.port, give_up=0.3) as caller, pytest.raises(TimeoutError):
+    with RawClient(server.port, timeout=0.3) as caller, pytest.raises(TimeoutError):
         await caller.send("GET", "/")
     await asyncio.to_thread(eventually, lambda: server.seen and server.seen[0].hung_up)
 
@@ -29,7 +29,7 @@ async def test_giving_up_hangs_up(peer):
 @pytest.mark.parametrize("step", [reset, half_a_body(reset)])
 async def test_a_broken_connection_is_an_error_and_nothing_is_sent_again(peer, step):
     server = peer(step, reply())
-    with RawCaller(server.port, give_up=20) as caller:
+    with RawClient(server.port, timeout=20) as caller:
         with pytest.raises(ConnectionResetError):
             await caller.send("GET", "/")
         assert len(server.seen) == 1
@@ -38,4 +38,4 @@ async def test_a_broken_connection_is_an_error_and_nothing_is_sent_again(peer, s
 
 async def test_a_refused_connection_is_an_error():
     with pytest.raises(ConnectionRefusedError):
-        await RawCaller(free_port(), give_up=20).send("GET", "/")
+        await RawClient(free_port(), timeout=20).send("GET", "/")

@@ -12,14 +12,16 @@ from typing import TypeAlias
 
 from onbudget.planner.scenario import Fate, Fault, Request, Scenario
 
-Hand: TypeAlias = list[Fate]
+AttemptOutcomes: TypeAlias = list[Fate]
 """What each attempt of one call meets."""
 
 
-def deal(scenario: Scenario, calls: int, attempts: int, rng: random.Random) -> list[Hand]:
-    hands: list[Hand] = [[] for _ in range(calls)]
+def stratify(
+    scenario: Scenario, calls: int, attempts: int, rng: random.Random
+) -> list[AttemptOutcomes]:
+    hands: list[AttemptOutcomes] = [[] for _ in range(calls)]
     # The calls in a group have met the same so far, and each fault takes its share of each group.
-    groups: list[tuple[Request, tuple[Fault, ...], list[Hand]]] = []
+    groups: list[tuple[Request, tuple[Fault, ...], list[AttemptOutcomes]]] = []
     rest = hands
     for number, request in enumerate(scenario.requests):
         shares = sum(later.share for later in scenario.requests[number:])
@@ -41,7 +43,9 @@ def deal(scenario: Scenario, calls: int, attempts: int, rng: random.Random) -> l
     return hands
 
 
-def _cut(hands: list[Hand], share: float, rng: random.Random) -> tuple[list[Hand], list[Hand]]:
+def _cut(
+    hands: list[AttemptOutcomes], share: float, rng: random.Random
+) -> tuple[list[AttemptOutcomes], list[AttemptOutcomes]]:
     """Rounded at random, so that a share of less than one call is still right on average."""
     count = math.floor(len(hands) * share + rng.random())
     return hands[:count], hands[count:]

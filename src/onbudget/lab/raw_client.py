@@ -19,14 +19,14 @@ class Reply(NamedTuple):
     body: bytes
 
 
-class RawCaller:
+class RawClient:
     """Sends each request once, and hangs up on one that has no answer after `give_up` seconds.
 
     It opens as many connections as there are requests in flight.
     """
 
-    def __init__(self, port: int, *, give_up: float, keep_alive: bool = True) -> None:
-        self._port, self._give_up, self._keep_alive = port, give_up, keep_alive
+    def __init__(self, port: int, *, timeout: float, keep_alive: bool = True) -> None:
+        self._port, self._give_up, self._keep_alive = port, timeout, keep_alive
         self._idle: list[_Connection] = []
 
     async def send(

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onbudget.lab.deck import deal
+from onbudget.lab.sampling import stratify
 from onbudget.planner.scenario import Fate, Fault, LogNormal, Request, Scenario
 
 TWO_KINDS = Scenario((Request("quick", 0.75, 0.25), Request("slow", 0.25, 1)), (Fault(0.1, 2),))
 
 
 def test_every_history_gets_its_exact_share_and_a_call_keeps_its_kind():
-    hands = deal(TWO_KINDS, 4000, 2, random.Random(1))
+    hands = stratify(TWO_KINDS, 4000, 2, random.Random(1))
     assert Counter(tuple(fate.seconds for fate in hand) for hand in hands) == {
         (0.25, 0.25): 2430,
         (0.25, 2.25): 270,
@@ -26,20 +26,20 @@ def test_every_history_gets_its_exact_share_and_a_call_keeps_its_kind():
 
 
 def test_the_deck_is_shuffled():
-    hands = deal(TWO_KINDS, 4000, 1, random.Random(1))
+    hands = stratify(TWO_KINDS, 4000, 1, random.Random(1))
     for start in range(0, 4000, 500):
         assert 80 < sum(hand[0].seconds % 2 == 1 for hand in hands[start : start + 500]) < 170
 
 
 def test_a_share_of_less_than_one_call_is_right_on_average():
     rng = random.Random(1)
-    fates = Counter(deal(TWO_KINDS, 1, 1, rng)[0][0].seconds for _ in range(4000))
+    fates = Counter(stratify(TWO_KINDS, 1, 1, rng)[0][0].seconds for _ in range(4000))
     assert fates == pytest.approx({0.25: 2700, 2.25: 300, 1: 900, 3: 100}, rel=0.25)
 
 
 def test_faults_strike_independently():
     faults = Fault(0.5, delay=1), Fault(0.2, error=True), Fault(0.1, status=503)
-    hands = deal(Scenario((Request("all", 1, 0.5),), faults), 1000, 1, random.Random(1))
+    hands = stratify(Scenario((Request("all", 1, 0.5),), faults), 1000, 1, random.Random(1))
     assert Counter(hand[0] for hand in hands) == {
         Fate(0.5): 360,
         Fate(1.5): 360,
@@ -54,6 +54,6 @@ def test_faults_strike_independently():
 def test_every_call_has_a_fate_for_every_attempt(calls, attempts, rates):
     kinds = Request("a", 0.3, LogNormal(0.01, 0.1)), Request("b", 0.7, 1), Request("none", 0, 99)
     scenario = Scenario(kinds, tuple(Fault(rate, 1) for rate in rates))
-    hands = deal(scenario, calls, attempts, random.Random(calls))
+    hands = stratify(scenario, calls, attempts, random.Random(calls))
     assert [len(hand) for hand in hands] == [attempts] * calls
     assert all(rates.count(1) <= fate.seconds < 99 for hand in hands for fate in hand)
