@@ -43,22 +43,22 @@ class AttemptLog:
                 f"attempt_log = {str(path)!r} cannot be written. "
                 "Name a file in a folder that exists and that this user may write to."
             )
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._process = os.getpid()
         self._lock = threading.Lock()
-        self._hurry = threading.Event()
+        self._closing = threading.Event()
         self._waiting: list[CallRecord] = []
         self._writer: threading.Thread | None = None
 
     def listener(self) -> Listener:
         """For one call."""
-        return _Line(self)
+        return _CallListener(self)
 
     def write(self, record: CallRecord) -> None:
         if self._process != os.getpid():
-            self._start_afresh()  # After a fork the thread is gone, and the parent has the backlog.
+            self._reset()  # After a fork the thread is gone, and the parent has the backlog.
         with self._lock:
             if len(self._waiting) >= MAX_WAITING:
                 self._drop(1, "the disk is not keeping up")
@@ -76,13 +76,13 @@ class AttemptLog:
 
     def close(self) -> None:
         """Wait, for two seconds at most, until what was noted is in the file."""
-        self._hurry.set()
+        self._closing.set()
         if self._process == os.getpid() and (writer := self._writer) is not None:
             writer.join(CLOSE_TIME)
 
     def _drain(self) -> None:
         while True:
-            self._hurry.wait(BATCH_TIME)
+            self._closing.wait(BATCH_TIME)
             with self._lock:
                 batch, self._waiting = self._waiting, []
                 if not batch:
@@ -121,7 +121,7 @@ class AttemptLog:
         self.dropped += records
 
 
-class _Line(Listener):
+class _CallListener(Listener):
     """Collects the attempts of one call, and hands them to the log when the call ends."""
 
     def __init__(self, log: AttemptLog) -> None:

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-from onbudget.client.exchange import best_first, connected_to, flight, unreachable
+from onbudget.client.current import best_first, current_attempt, note_address, unreachable
 from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 
 T = TypeVar("T")
 
 
-def allowance(timeout: float | None) -> float | None:
+def capped_timeout(timeout: float | None) -> float | None:
     """`timeout`, or less if the attempt is due sooner. `TimeoutError` if it is due now."""
-    if (in_flight := flight.get()) is None:
+    if (current := current_attempt.get()) is None:
         return timeout
-    call, attempt = in_flight
+    call, attempt = current
     now = call.clock()
     if attempt.is_due(now) and call.prepare_cut(attempt, now):
         raise TimeoutError("timed out")
@@ -27,12 +27,12 @@ def allowance(timeout: float | None) -> float | None:
     return None if left == math.inf else left
 
 
-def patiently(
+def wait_with_deadline(
     wait: Callable[[float | None], T], timeout: float | None, expired: type[Exception]
 ) -> T:
     """Run a wait that can be taken up again, as it must be if its attempt is not cut after all."""
     while True:
-        allowed = allowance(timeout)
+        allowed = capped_timeout(timeout)
         try:
             return wait(allowed)
         except expired:
@@ -40,7 +40,7 @@ def patiently(
                 raise
 
 
-def pieces(data: bytes) -> Iterator[bytes]:
+def small_chunks(data: bytes) -> Iterator[bytes]:
     """A write's timeout starts afresh whenever the server takes a few bytes, so write a little."""
     return (data[start : start + 16384] for start in range(0, len(data), 16384))
 
@@ -60,7 +60,7 @@ def addresses(host: str, port: int, timeout: float | None) -> list[str]:
             found.set_exception(socket.gaierror(*error.args))
 
     threading.Thread(target=look_up, name="onbudget-dns", daemon=True).start()
-    return found.result(allowance(timeout))
+    return found.result(capped_timeout(timeout))
 
 
 def connect(
@@ -69,12 +69,12 @@ def connect(
     """Dial each of a name's addresses until one answers. Those that have failed come last."""
     *others, last = best_first(addresses(host, port, timeout))
     for address in others:
-        allowed = allowance(timeout)
-        connected_to(address)
+        allowed = capped_timeout(timeout)
+        note_address(address)
         try:
             # Half the time, so that one dead address cannot use up that of the rest.
             return dial(address, DEFAULT_OPENING_TIMEOUT if allowed is None else allowed / 2)
         except Exception:
             unreachable(address)
-    connected_to(last)
-    return dial(last, allowance(timeout))
+    note_address(last)
+    return dial(last, capped_timeout(timeout))

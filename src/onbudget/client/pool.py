@@ -30,22 +30,18 @@ EXPECTED_STREAMS = 100
 class Slot(Generic[C]):
     """An open connection, or the right to open one."""
 
-    __slots__ = ("address", "connection", "good_at", "host", "retires", "set_aside", "users")
-
-    def __init__(self, host: "_Host[C]", connection: C, now: float, retires: float) -> None:
-        self.host, self.connection, self.retires = host, connection, retires
+    def __init__(self, host: "_Host[C]", connection: C, now: float, expires_at: float) -> None:
+        self.host, self.connection, self.expires_at = host, connection, expires_at
         self.users = 0
         self.set_aside = False
         """It takes no more calls, but stays open as long as an idle one would."""
         self.address: str | None = None
-        self.good_at = now
+        self.last_ok = now
         """When it was opened, or last gave a whole answer."""
 
 
-class Ticket(Generic[C]):
+class Waiter(Generic[C]):
     """A place in the queue for one host. `wake` is called once it holds a slot."""
-
-    __slots__ = ("host", "slot", "wake")
 
     def __init__(self, host: "_Host[C]", wake: Callable[[], object]) -> None:
         self.host, self.wake = host, wake
@@ -53,19 +49,17 @@ class Ticket(Generic[C]):
 
 
 class _Host(Generic[C]):
-    __slots__ = ("aside", "create", "idle", "key", "open", "queue", "shared", "streams")
-
     def __init__(self, key: Hashable, create: Callable[[], C]) -> None:
         self.key, self.create = key, create
         self.open = 0
         self.idle: dict[Slot[C], None] = {}
         self.aside: dict[Slot[C], None] = {}
-        self.queue: dict[Ticket[C], None] = {}
+        self.queue: dict[Waiter[C], None] = {}
         self.shared: dict[Slot[C], None] = {}  # In use, but HTTP/2 may take more.
         self.streams = EXPECTED_STREAMS
 
 
-class Ledger(Generic[C]):
+class PoolState(Generic[C]):
     def __init__(
         self, limits: Pool, clock: Clock, max_streams: Callable[[C], int | None] | None = None
     ) -> None:
@@ -79,13 +73,13 @@ class Ledger(Generic[C]):
         self.to_close: deque[C] = deque()
         """Off the books already. Whoever comes by next closes them."""
 
-    def take(self, key: Hashable, create: Callable[[], C], since: float) -> Slot[C] | None:
+    def acquire(self, key: Hashable, create: Callable[[], C], since: float) -> Slot[C] | None:
         """A slot for the host `key`, or `None` if the caller must queue. Its connection is new,
         or has been good `since` that instant."""
         with self._lock:
             now = self._clock()
             expired = now - self._limits.idle_timeout
-            while self._idle and (oldest := next(iter(self._idle))).good_at <= expired:
+            while self._idle and (oldest := next(iter(self._idle))).last_ok <= expired:
                 self._drop(oldest)
             host = self._host(key, create)
             slot = None if host.queue else self._find(host, now, since)
@@ -94,38 +88,38 @@ class Ledger(Generic[C]):
 
     def queue(
         self, key: Hashable, create: Callable[[], C], wake: Callable[[], object]
-    ) -> Ticket[C]:
+    ) -> Waiter[C]:
         with self._lock:
-            ticket = Ticket(self._host(key, create), wake)
-            ticket.host.queue[ticket] = None
-            self._serve(ticket.host)
-            return ticket
+            waiter = Waiter(self._host(key, create), wake)
+            waiter.host.queue[waiter] = None
+            self._serve(waiter.host)
+            return waiter
 
-    def leave(self, ticket: Ticket[C]) -> None:
+    def leave(self, waiter: Waiter[C]) -> None:
         """Give up a place in the queue, and the slot if one came at the last moment."""
         with self._lock:
-            ticket.host.queue.pop(ticket, None)
-            if ticket.slot is not None:
-                self.give_back(ticket.slot, clean=True)
-            self._forget_if_unused(ticket.host)
+            waiter.host.queue.pop(waiter, None)
+            if waiter.slot is not None:
+                self.release(waiter.slot, clean=True)
+            self._forget_if_unused(waiter.host)
 
-    def give_back(self, slot: Slot[C], *, clean: bool) -> None:
+    def release(self, slot: Slot[C], *, clean: bool) -> None:
         """`clean` is false if an exchange failed or was left unfinished. The connection then takes
         no more calls, over HTTP/2 too: it may be dead, or lead to a replica that hangs."""
         with self._lock:
             host, now, limits = slot.host, self._clock(), self._limits
             slot.users -= 1
             if clean:
-                slot.good_at = now
+                slot.last_ok = now
             else:
-                slot.retires = now
+                slot.expires_at = now
             if slot not in self._slots:
                 return
             if slot.users:
                 self._serve(host)
                 return
             host.shared.pop(slot, None)
-            if slot.retires > now and slot.connection.is_idle():
+            if slot.expires_at > now and slot.connection.is_idle():
                 (host.aside if slot.set_aside else host.idle)[slot] = self._idle[slot] = None
             else:
                 self._drop(slot)
@@ -148,10 +142,10 @@ class Ledger(Generic[C]):
 
     def _serve(self, host: _Host[C]) -> None:
         while host.queue and (slot := self._find(host, self._clock(), -math.inf)):
-            ticket = next(iter(host.queue))
-            del host.queue[ticket]
-            ticket.slot = slot
-            ticket.wake()
+            waiter = next(iter(host.queue))
+            del host.queue[waiter]
+            waiter.slot = slot
+            waiter.wake()
 
     def _find(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
         slot = self._share(host, now, since) if host.shared else None
@@ -166,17 +160,17 @@ class Ledger(Generic[C]):
         assert self._max_streams is not None
         for slot in list(host.shared):
             streams = host.streams = self._max_streams(slot.connection) or host.streams
-            spent = slot.set_aside or slot.retires <= now
+            spent = slot.set_aside or slot.expires_at <= now
             if streams == 1 or spent or not slot.connection.is_available():
                 del host.shared[slot]
-            elif slot.users < streams and slot.good_at >= since:
+            elif slot.users < streams and slot.last_ok >= since:
                 return slot
         return None
 
     def _reuse(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
         # The most recent: it is the least likely to have been closed by the server.
-        while host.idle and (slot := next(reversed(host.idle))).good_at >= since:
-            if slot.retires > now and slot.connection.is_available():
+        while host.idle and (slot := next(reversed(host.idle))).last_ok >= since:
+            if slot.expires_at > now and slot.connection.is_available():
                 del host.idle[slot], self._idle[slot]
                 return slot
             self._drop(slot)

@@ -147,7 +147,7 @@ class Policy:
 
 
 @lru_cache(maxsize=128)
-def outlasting(policy: Policy, seconds: float) -> Policy:
+def fit_library_timeout(policy: Policy, seconds: float) -> Policy:
     """`policy`, changed so that its defaults do not cut a timeout given to the HTTP library."""
     if policy.total is not None or policy.timeouts or seconds <= DEFAULT_HEADER_TIMEOUT:
         return policy

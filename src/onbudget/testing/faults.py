@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import httpx2
 
-from onbudget.client.exchange import flight
+from onbudget.client.current import current_attempt
 from onbudget.errors import ConfigError
 from onbudget.http.semantics import KEY_HEADER
 from onbudget.middleware.asgi import App, Receive, Scope, Send, header
@@ -36,7 +36,7 @@ class _Faults:
     def _fate(self, request: Hashable) -> Fate:
         """A call keeps its kind. If it is not onbudget's, only its request can tell it apart."""
         self.attempts += 1
-        in_flight = flight.get()
+        in_flight = current_attempt.get()
         kind = self._kind(in_flight[0] if in_flight else request)
         return self._scenario.draw_attempt(kind, self._rng)
 
@@ -104,7 +104,7 @@ def inject(
         raise ConfigError(f"inject() takes a client of onbudget or of httpx2, not {client!r}.")
     transport = FaultyTransport(scenario, answer, seed=seed)
     with patch.multiple(client, _transport=transport, _mounts={}):
-        if caller := getattr(client, "_caller", None):
+        if caller := getattr(client, "_onbudget", None):
             with patch.object(caller, "origins", Origins()):
                 yield transport
         else:

@@ -9,11 +9,11 @@ from typing import Any
 
 import aiohttp
 
-from onbudget.client.exchange import (
+from onbudget.client.current import (
     best_first,
-    connected_to,
+    current_attempt,
     enter,
-    flight,
+    note_address,
     opening_timeout,
     reusable_since,
 )
@@ -71,7 +71,7 @@ class _AttemptAware(aiohttp.TCPConnector):
 
     async def _resolve_host(self, *args: Any, **options: Any) -> Any:
         found = best_first(await super()._resolve_host(*args, **options), lambda one: one["host"])
-        connected_to(found[0]["host"] if found else None)
+        note_address(found[0]["host"] if found else None)
         return found
 
     async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> Any:
@@ -84,7 +84,7 @@ class _AttemptAware(aiohttp.TCPConnector):
 
 def _note_address(transport: Any) -> None:
     if transport is not None and (peer := transport.get_extra_info("peername")):
-        connected_to(peer[0])
+        note_address(peer[0])
 
 
 class Connector(_AttemptAware):
@@ -135,9 +135,9 @@ class Connector(_AttemptAware):
 
 def _one_limit(*, tls: bool) -> float | None:
     """aiohttp has one limit for connecting and for TLS, so limits that were set are added up."""
-    if not tls or (in_flight := flight.get()) is None:
+    if not tls or (current := current_attempt.get()) is None:
         return opening_timeout("connect")
-    call, attempt = in_flight
+    call, attempt = current
     connect, handshake = call.policy.connect_timeout, call.policy.tls_timeout
     if connect is None and handshake is None:
         return call.opening_timeout(attempt, None)

@@ -10,7 +10,9 @@ from aiohttp import ClientHandlerType, ClientMiddlewareType, ClientRequest, Clie
 from aiohttp.base_protocol import BaseProtocol
 
 from onbudget.client.aiohttp.connector import set_aside
-from onbudget.client.exchange import Body, Exchange, Journey, flight, sets_aside
+from onbudget.client.current import current_attempt, try_set_aside
+from onbudget.client.exchange import Body, Exchange
+from onbudget.client.redirects import RedirectChain
 from onbudget.deadlines.timers import loop_timers
 from onbudget.http.semantics import KEY_HEADER, Header
 from onbudget.retries.attempt import AttemptState, Failure
@@ -23,7 +25,6 @@ _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, Connection
 class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
     """The user's middlewares run inside each attempt, since they are how aiohttp signs."""
 
-    __slots__ = ("_first_keyed", "_handler", "_middlewares", "_outcomes", "_request")
     errors = ErrorClasses.of(
         aiohttp.SocketTimeoutError,
         aiohttp.ConnectionTimeoutError,
@@ -34,7 +35,7 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
 
     def __init__(
         self,
-        journey: Journey,
+        chain: RedirectChain,
         request: ClientRequest,
         middlewares: Sequence[ClientMiddlewareType],
         handler: ClientHandlerType,
@@ -45,7 +46,7 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
         """The first attempt's headers, if they held a key after the middlewares."""
         url, key = request.url, bool(request.headers.get(KEY_HEADER))
         origin = url.scheme, url.host_port_subcomponent or ""
-        super().__init__(journey, request.method, origin, url.raw_path, key, _kind(request.body))
+        super().__init__(chain, request.method, origin, url.raw_path, key, _kind(request.body))
 
     async def send(self, attempt: AttemptState) -> ClientResponse:
         request = self._request
@@ -70,7 +71,7 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
     ) -> ClientResponse:
         key, first = request.headers.get(KEY_HEADER), self._first_keyed
         if key and attempt.number == 1:
-            self.keep_key(key)
+            self.adopt_key(key)
             self._first_keyed = request.headers.copy()
         elif first is not None and key != first[KEY_HEADER]:
             request.headers = first.copy()  # The new signature may cover the new key.
@@ -85,19 +86,19 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
         return response
 
     async def _transmit(self, attempt: AttemptState, request: ClientRequest) -> ClientResponse:
-        self.stamp(request.headers, attempt)
+        self.add_headers(request.headers, attempt)
         if request.body:
             request.write_bytes = partial(_upload, request, attempt)  # type: ignore[method-assign]
-        token = flight.set((self.call, attempt))
+        token = current_attempt.set((self.call, attempt))
         try:
             response = await self._handler(request)
-            if sets_aside(response.status):
+            if try_set_aside(response.status):
                 set_aside(response)
         finally:
-            flight.reset(token)
+            current_attempt.reset(token)
             vars(request).pop("write_bytes", None)
         whole = response.content.is_eof() and response.content.exception() is None
-        if not (whole or _is_endless(response)) and self.journey.reads_body(response.status):
+        if not (whole or _is_endless(response)) and self.chain.reads_body(response.status):
             await _read(response, attempt)
         return response
 

@@ -12,15 +12,16 @@ import aiohttp
 
 from onbudget.client.aiohttp.connector import Connector, adopt
 from onbudget.client.aiohttp.exchange import AiohttpExchange
-from onbudget.client.exchange import Caller, Journey, LogPath, checked
 from onbudget.client.pool_settings import Pool
+from onbudget.client.redirects import RedirectChain
+from onbudget.client.state import ClientState, LogPath, check_policy
 from onbudget.deadlines.timers import clock, loop_timers
 from onbudget.retries.hooks import Hooks, OnAttempt
 from onbudget.retries.policy import Policy
 from onbudget.retries.runners import run_async
 from onbudget.telemetry.instrumentations import is_replaced, not_suppressing, suppressing
 
-_UNWRITTEN = aiohttp.ClientTimeout()
+_NO_TIMEOUT = aiohttp.ClientTimeout()
 """The session's timeout if the user gives none. It sets no limit, and leaves that to the policy."""
 
 with warnings.catch_warnings():
@@ -45,35 +46,41 @@ with warnings.catch_warnings():
             retry_if: Callable[[aiohttp.ClientResponse], bool | Awaitable[bool]] | None = None,
             **options: Any,
         ) -> None:
-            self._caller = Caller(policy, attempt_log, Hooks(on_attempt, retry_if))
+            self._onbudget = ClientState(policy, attempt_log, Hooks(on_attempt, retry_if))
             if options.get("connector") is None:
                 options["connector"] = Connector(pool or Pool())
             adopt(options["connector"])
-            super().__init__(*args, **{"timeout": _UNWRITTEN, **options})
+            super().__init__(*args, **{"timeout": _NO_TIMEOUT, **options})
             # By itself, aiohttp would send a request again after a disconnect.
             self._retry_connection = False
 
         def _request(
             self, *args: Any, policy: Policy | None = None, stream: bool = False, **options: Any
         ) -> Coroutine[Any, Any, aiohttp.ClientResponse]:
-            policy = self._caller.policy if policy is None else checked(policy)
-            follows = options.get("allow_redirects", True)
-            journey = Journey(self._caller, policy, clock(), streamed=stream, follows=follows)
+            policy = self._onbudget.policy if policy is None else check_policy(policy)
+            follows_redirects = options.get("allow_redirects", True)
+            chain = RedirectChain(
+                self._onbudget,
+                policy,
+                clock(),
+                streamed=stream,
+                follows_redirects=follows_redirects,
+            )
             timeout = options.get("timeout", self._timeout)
             if timeout is None or isinstance(timeout, int | float):
                 timeout = aiohttp.ClientTimeout(timeout)
             elif not isinstance(timeout, aiohttp.ClientTimeout):  # Such as aiohttp's own sentinel.
                 timeout = self._timeout
-            if timeout is not _UNWRITTEN:
+            if timeout is not _NO_TIMEOUT:
                 # To aiohttp, 0 also means no limit.
                 waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
-                journey.outlast(max(*waits, timeout.sock_connect or 0), min(waits))
-            if (total := timeout.total) and 0 < total <= journey.policy.call_limit:
-                journey.policy = _with_total(journey.policy, total)
+                chain.fit_timeouts(max(*waits, timeout.sock_connect or 0), min(waits))
+            if (total := timeout.total) and 0 < total <= chain.policy.call_limit:
+                chain.policy = _with_total(chain.policy, total)
                 options["timeout"] = _a_moment_later(timeout)
             theirs = options.get("middlewares")
             theirs = self._middlewares if theirs is None else theirs
-            hop = partial(_hop, journey, theirs or ())
+            hop = partial(_hop, chain, theirs or ())
             if not is_replaced(AiohttpExchange.instrumentation):
                 options["middlewares"] = (hop,)
                 return super()._request(*args, **options)
@@ -82,7 +89,7 @@ with warnings.catch_warnings():
 
         async def close(self) -> None:
             await super().close()
-            await self._caller.aclose()
+            await self._onbudget.aclose()
 
 
 @lru_cache(maxsize=128)
@@ -113,10 +120,10 @@ async def _within(
 
 
 def _hop(
-    journey: Journey,
+    chain: RedirectChain,
     middlewares: Sequence[aiohttp.ClientMiddlewareType],
     request: aiohttp.ClientRequest,
     handler: aiohttp.ClientHandlerType,
 ) -> Awaitable[aiohttp.ClientResponse]:
-    exchange = AiohttpExchange(journey, request, middlewares, handler)
+    exchange = AiohttpExchange(chain, request, middlewares, handler)
     return run_async(exchange.call, exchange, loop_timers())

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import httpx2
 
-from onbudget.client.exchange import replace_signature
 from onbudget.client.httpx.bodies import duplicate
+from onbudget.client.signatures import replace_signature
 from onbudget.http.semantics import KEY_HEADER
 
 Flow: TypeAlias = Generator[httpx2.Request, httpx2.Response, None]

@@ -26,8 +26,8 @@ class Upload:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._rewind: tuple[Any, Any] | None = None
-        self.touched = False
-        self.kind: Body = self._examine(stream)
+        self.started = False
+        self.kind: Body = self._classify(stream)
 
     @classmethod
     def of(cls, request: httpx2.Request) -> "Upload | None":
@@ -35,7 +35,7 @@ class Upload:
         small = isinstance(stream, httpx2.ByteStream) and len(stream._stream) <= _SMALL
         return None if small else cls(stream)
 
-    def _examine(self, stream: Any) -> Body:
+    def _classify(self, stream: Any) -> Body:
         if isinstance(stream, httpx2.ByteStream):
             return "bytes"
         if isinstance(stream, MultipartStream):  # It rewinds its own files.
@@ -74,7 +74,7 @@ class _Sending:
 
     def _begin(self) -> Any:
         self._upload.rewind()  # Here, since the pool sends a refused HTTP/2 stream again.
-        self._upload.touched = True
+        self._upload.started = True
         self._attempt.enter("send")
         return self._upload._stream
 

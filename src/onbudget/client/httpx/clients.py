@@ -13,11 +13,12 @@ from httpx2._client import AsyncClient as AsyncBase
 from httpx2._client import Client as Base
 from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
 
-from onbudget.client.exchange import Caller, Journey, checked
 from onbudget.client.httpx.auth import RenewableAuth
-from onbudget.client.httpx.exchanges import UNWRITTEN, AsyncExchange, BlockingExchange, origin
+from onbudget.client.httpx.exchanges import DEFAULT_TIMEOUT, AsyncExchange, BlockingExchange, origin
 from onbudget.client.httpx.options import POLICY, ClientOptions, takes_policy, verb
 from onbudget.client.pool_settings import Pool
+from onbudget.client.redirects import RedirectChain
+from onbudget.client.state import ClientState, check_policy
 from onbudget.deadlines.timers import Clock, loop_timers
 from onbudget.errors import ConfigError
 from onbudget.retries.hooks import Hooks
@@ -25,7 +26,7 @@ from onbudget.retries.policy import Policy
 from onbudget.retries.runners import refuse_hedge, run_async, run_sync
 
 # httpx2 passes nothing but the request from `send` down to each hop, and auth may swap that.
-_journey: ContextVar[Journey] = ContextVar("onbudget.journey")
+_chain: ContextVar[RedirectChain] = ContextVar("onbudget.chain")
 
 
 class _Common:
@@ -38,11 +39,13 @@ class _Common:
         if pool is not None and "limits" in options:
             raise ConfigError("pool and limits both set the pool. Give one of them.")
         hooks = Hooks(options.pop("on_attempt", None), options.pop("retry_if", None))
-        self._caller = Caller(options.pop("policy", None), options.pop("attempt_log", None), hooks)
+        self._onbudget = ClientState(
+            options.pop("policy", None), options.pop("attempt_log", None), hooks
+        )
         self._pool_limits = (
             _from_limits(options["limits"]) if "limits" in options else pool or Pool()
         )
-        super().__init__(**{"timeout": UNWRITTEN, **options})
+        super().__init__(**{"timeout": DEFAULT_TIMEOUT, **options})
         self._users_pools = []
         for transport in (options.get("transport"), *(options.get("mounts") or {}).values()):
             if isinstance(transport, HTTPTransport | AsyncHTTPTransport):
@@ -52,30 +55,34 @@ class _Common:
 
     @property
     def policy(self) -> Policy:
-        return self._caller.policy
+        return self._onbudget.policy
 
-    def _set_out(
+    def _start_chain(
         self, request: httpx2.Request, policy: Policy | None, clock: Clock, options: dict[str, Any]
-    ) -> Journey:
+    ) -> RedirectChain:
         self._set_timeout(request)  # type: ignore[attr-defined]
-        policy = checked(policy or request.extensions.get(POLICY, self._caller.policy))
-        follows = options.get("follow_redirects")
-        follows = follows if isinstance(follows, bool) else self.follow_redirects
+        policy = check_policy(policy or request.extensions.get(POLICY, self._onbudget.policy))
+        follows_redirects = options.get("follow_redirects")
+        follows_redirects = (
+            follows_redirects if isinstance(follows_redirects, bool) else self.follow_redirects
+        )
         streamed = options.get("stream", False)
-        journey = Journey(self._caller, policy, clock, streamed=streamed, follows=follows)
-        journey.home = origin(request.url)  # The first hop may be auth's, to fetch a token.
+        chain = RedirectChain(
+            self._onbudget, policy, clock, streamed=streamed, follows_redirects=follows_redirects
+        )
+        chain.first_origin = origin(request.url)  # The first hop may be auth's, to fetch a token.
         timeouts = request.extensions["timeout"]
-        if limits := [each for each in timeouts.values() if each is not UNWRITTEN]:
+        if limits := [each for each in timeouts.values() if each is not DEFAULT_TIMEOUT]:
             read = timeouts.get("read")
             longest = max(math.inf if each is None else each for each in limits)
-            journey.outlast(longest, None if read is UNWRITTEN else read)
+            chain.fit_timeouts(longest, None if read is DEFAULT_TIMEOUT else read)
         auth = options.get("auth", httpx2.USE_CLIENT_DEFAULT)
         if (auth := self.auth if auth is httpx2.USE_CLIENT_DEFAULT else auth) is not None:
-            journey.auth = RenewableAuth.around(auth)
-            options["auth"] = journey.auth or auth
+            chain.auth = RenewableAuth.around(auth)
+            options["auth"] = chain.auth or auth
         for pool in self._users_pools:
             pool.leave_parents_connections()
-        return journey
+        return chain
 
 
 def _from_limits(limits: httpx2.Limits) -> Pool:
@@ -122,17 +129,17 @@ class AsyncClient(_Common, AsyncBase):
     async def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
     ) -> httpx2.Response:
-        token = _journey.set(self._set_out(request, policy, loop_timers().clock, options))
+        token = _chain.set(self._start_chain(request, policy, loop_timers().clock, options))
         try:
             return await super().send(request, **options)
         finally:
-            _journey.reset(token)
+            _chain.reset(token)
 
     async def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
-        exchange = AsyncExchange(self, _journey.get(), request)
+        exchange = AsyncExchange(self, _chain.get(), request)
         return await run_async(exchange.call, exchange, loop_timers())
 
-    def _is_foreign(self, url: httpx2.URL) -> bool:
+    def _uses_other_sockets(self, url: httpx2.URL) -> bool:
         """Whether the sockets that serve `url` are out of our reach."""
         return self._transport_for_url(url) not in self._own_transports
 
@@ -151,11 +158,11 @@ class AsyncClient(_Common, AsyncBase):
 
     async def aclose(self) -> None:
         await super().aclose()
-        await self._caller.aclose()
+        await self._onbudget.aclose()
 
     async def __aexit__(self, *error: Any) -> None:
         await super().__aexit__(*error)
-        await self._caller.aclose()
+        await self._onbudget.aclose()
 
 
 class Client(_Common, Base):
@@ -177,24 +184,24 @@ class Client(_Common, Base):
     def __init__(self, **options: Unpack[ClientOptions]) -> None:
         super().__init__(**options)
         refuse_hedge(self.policy)
-        self._caller.hooks.refuse_async()
+        self._onbudget.hooks.refuse_async()
 
     def send(
         self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
     ) -> httpx2.Response:
-        journey = self._set_out(request, policy, time.monotonic, options)
-        refuse_hedge(journey.policy)
-        token = _journey.set(journey)
+        chain = self._start_chain(request, policy, time.monotonic, options)
+        refuse_hedge(chain.policy)
+        token = _chain.set(chain)
         try:
             return super().send(request, **options)
         finally:
-            _journey.reset(token)
+            _chain.reset(token)
 
     def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
-        exchange = BlockingExchange(self, _journey.get(), request)
+        exchange = BlockingExchange(self, _chain.get(), request)
         return run_sync(exchange.call, exchange)
 
-    def _is_foreign(self, url: httpx2.URL) -> bool:
+    def _uses_other_sockets(self, url: httpx2.URL) -> bool:
         return not isinstance(self._transport_for_url(url), HTTPTransport)
 
     def _init_transport(self, *args: Any, **options: Any) -> httpx2.BaseTransport:
@@ -211,8 +218,8 @@ class Client(_Common, Base):
 
     def close(self) -> None:
         super().close()
-        self._caller.close()
+        self._onbudget.close()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._caller.close()
+        self._onbudget.close()

@@ -7,8 +7,10 @@ import httpx2
 from httpx2._client import AsyncClient, Client
 
 from onbudget.client import blocking
-from onbudget.client.exchange import Exchange, Journey, flight
+from onbudget.client.current import current_attempt
+from onbudget.client.exchange import Exchange
 from onbudget.client.httpx.bodies import Upload, duplicate
+from onbudget.client.redirects import RedirectChain
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_NAME, Header
 from onbudget.retries.attempt import AttemptState, Failure
@@ -19,7 +21,7 @@ from onbudget.telemetry.instrumentations import is_replaced, suppressing
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
 
-UNWRITTEN = type("Unwritten", (float,), {})(5.0)
+DEFAULT_TIMEOUT = type("Unwritten", (float,), {})(5.0)
 """httpx2's default timeout, as an object that can be told from a 5 that the user wrote. The policy
 takes its place. SDKs look for it, to know whether to pass a timeout of their own."""
 
@@ -29,18 +31,17 @@ def origin(url: httpx2.URL) -> tuple[str, str]:
 
 
 class _Exchange(Exchange[httpx2.Response]):
-    __slots__ = ("_client", "_request", "_upload")
     errors = ErrorClasses.of(
         httpx2.ReadTimeout, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ConnectError
     )
     instrumentation = ("opentelemetry.instrumentation.httpx",)
 
-    def __init__(self, client: Any, journey: Journey, request: httpx2.Request) -> None:
+    def __init__(self, client: Any, chain: RedirectChain, request: httpx2.Request) -> None:
         self._client, self._request = client, request
         self._upload = upload = Upload.of(request)
         url = request.url
         super().__init__(
-            journey,
+            chain,
             request.method,
             origin(url),
             url.raw_path.partition(b"?")[0].decode("ascii"),
@@ -53,10 +54,10 @@ class _Exchange(Exchange[httpx2.Response]):
         """The attempt's own copy, so that nothing of ours stays on the user's request."""
         original = self._request
         request = duplicate(original)
-        self.stamp(request.headers, attempt)
+        self.add_headers(request.headers, attempt)
         asked = original.extensions.get("timeout", {})
-        timeouts = {phase: limit for phase, limit in asked.items() if limit is not UNWRITTEN}
-        if timeouts.get("connect") is None and self._client._is_foreign(request.url):
+        timeouts = {phase: limit for phase, limit in asked.items() if limit is not DEFAULT_TIMEOUT}
+        if timeouts.get("connect") is None and self._client._uses_other_sockets(request.url):
             timeouts["connect"] = self.call.opening_timeout(
                 attempt, self.call.policy.connect_timeout
             )
@@ -72,7 +73,7 @@ class _Exchange(Exchange[httpx2.Response]):
         )
 
     def needs_renewal(self) -> bool:
-        return self.journey.auth is not None and self.journey.auth.signed(self._request)
+        return self.chain.auth is not None and self.chain.auth.signed(self._request)
 
     def _rewind(self) -> None:
         if self._upload is not None:
@@ -81,7 +82,7 @@ class _Exchange(Exchange[httpx2.Response]):
     def _replace(self, request: httpx2.Request) -> None:
         self._request, self._upload = request, Upload.of(request)
 
-    def _hand_over(self, request: httpx2.Request) -> None:
+    def _restore_timeouts(self, request: httpx2.Request) -> None:
         """The body that the user streams has httpx2's timeouts, and none of ours."""
         request.extensions["timeout"].clear()
         request.extensions["timeout"].update(self._request.extensions.get("timeout", {}))
@@ -95,7 +96,7 @@ class _Exchange(Exchange[httpx2.Response]):
     def failure(self, error: Exception) -> Failure | None:
         if not isinstance(error, _BROKEN):
             return None
-        sent = not isinstance(error, _UNSENT) or bool(self._upload and self._upload.touched)
+        sent = not isinstance(error, _UNSENT) or bool(self._upload and self._upload.started)
         if isinstance(error, httpx2.RemoteProtocolError):
             from onbudget.client.httpx.negotiation import NotProcessed
 
@@ -114,17 +115,15 @@ class _Exchange(Exchange[httpx2.Response]):
 
 
 class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
-    __slots__ = ()
-
     async def send(self, attempt: AttemptState) -> httpx2.Response:
         request = self._prepare(attempt, blocking=False)
-        token = flight.set((self.call, attempt))
+        token = current_attempt.set((self.call, attempt))
         try:
             with suppressing(self._must_suppress(request)):
                 response = await AsyncClient._send_single_request(self._client, request)
         finally:
-            flight.reset(token)
-        if self.journey.reads_body(response.status_code):
+            current_attempt.reset(token)
+        if self.chain.reads_body(response.status_code):
             attempt.enter("body")
             try:
                 await response.aread()
@@ -132,7 +131,7 @@ class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
                 await response.aclose()
                 raise
         else:
-            self._hand_over(request)
+            self._restore_timeouts(request)
         return response
 
     async def discard(self, result: httpx2.Response) -> None:
@@ -140,29 +139,27 @@ class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
 
     async def renew(self) -> None:
         self._rewind()
-        self._replace(await self.journey.auth.asign_again(self._client, self._request))
+        self._replace(await self.chain.auth.asign_again(self._client, self._request))
 
 
 class BlockingExchange(_Exchange, SyncOperation[httpx2.Response]):
-    __slots__ = ()
-
     def send(self, attempt: AttemptState) -> httpx2.Response:
         request = self._prepare(attempt, blocking=True)
         timeouts = request.extensions["timeout"]
-        foreign = self._client._is_foreign(request.url)
-        token = flight.set((self.call, attempt))
+        foreign = self._client._uses_other_sockets(request.url)
+        token = current_attempt.set((self.call, attempt))
         try:
             if foreign:  # Its sockets are out of our reach, so it is told the time left.
                 for phase in ("connect", "read", "write", "pool"):
-                    timeouts[phase] = _allowance(timeouts.get(phase))
+                    timeouts[phase] = _capped_timeout(timeouts.get(phase))
             with suppressing(self._must_suppress(request)):
                 response = Client._send_single_request(self._client, request)
-            if not self.journey.reads_body(response.status_code):
-                self._hand_over(request)
+            if not self.chain.reads_body(response.status_code):
+                self._restore_timeouts(request)
                 return response
             attempt.enter("body")
             if foreign:
-                response.stream = _Punctual(response.stream)
+                response.stream = DeadlineStream(response.stream)
             try:
                 response.read()
             except BaseException:
@@ -170,24 +167,24 @@ class BlockingExchange(_Exchange, SyncOperation[httpx2.Response]):
                 raise
             return response
         finally:
-            flight.reset(token)
+            current_attempt.reset(token)
 
     def discard(self, result: httpx2.Response) -> None:
         result.close()
 
     def renew(self) -> None:
         self._rewind()
-        self._replace(self.journey.auth.sign_again(self._client, self._request))
+        self._replace(self.chain.auth.sign_again(self._client, self._request))
 
 
-def _allowance(timeout: float | None) -> float | None:
+def _capped_timeout(timeout: float | None) -> float | None:
     try:
-        return blocking.allowance(timeout)
+        return blocking.capped_timeout(timeout)
     except TimeoutError:
         raise httpx2.ReadTimeout("timed out") from None
 
 
-class _Punctual(httpx2.SyncByteStream):
+class DeadlineStream(httpx2.SyncByteStream):
     """Looks at the clock between the chunks of a body."""
 
     def __init__(self, stream: Any) -> None:
@@ -196,7 +193,7 @@ class _Punctual(httpx2.SyncByteStream):
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._stream:
             yield chunk
-            _allowance(None)
+            _capped_timeout(None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

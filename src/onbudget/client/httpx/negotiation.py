@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpcore2
 
-from onbudget.client.exchange import enter
+from onbudget.client.current import enter
 
 if TYPE_CHECKING:
     from onbudget.client.httpx.http2.connections import AsyncConnection, BlockingConnection
@@ -21,7 +21,7 @@ class NotProcessed(httpcore2.RemoteProtocolError):
     """The server says that it did nothing with the request."""
 
 
-class _TakeOver(Exception):
+class _Http2Chosen(Exception):
     """Carries the socket out of httpcore2."""
 
 
@@ -43,15 +43,15 @@ class _Negotiation:
             return bool(self._opener.is_available())
         return self._http2.session.available
 
-    def _observe(self, event: str, facts: dict[str, Any]) -> None:
+    def _observe(self, event: str, info: dict[str, Any]) -> None:
         if self._cleartext and event == "connection.connect_tcp.complete":
-            raise _TakeOver(facts["return_value"])
+            raise _Http2Chosen(info["return_value"])
         if event.endswith(".start_tls.complete"):
-            tls = facts["return_value"].get_extra_info("ssl_object")
+            tls = info["return_value"].get_extra_info("ssl_object")
             if tls is not None and tls.selected_alpn_protocol() == "h2":
-                raise _TakeOver(facts["return_value"])
+                raise _Http2Chosen(info["return_value"])
         elif event.endswith(".send_request_headers.started"):
-            self._http1 = facts["request"].method != b"CONNECT"  # That one is for a proxy.
+            self._http1 = info["request"].method != b"CONNECT"  # That one is for a proxy.
 
 
 def _traced(request: httpcore2.Request, trace: object) -> httpcore2.Request:
@@ -68,7 +68,7 @@ class AsyncNegotiation(_Negotiation):
 
     def __init__(self, opener: Any, *, cleartext: bool) -> None:
         super().__init__(opener, cleartext=cleartext)
-        self._settled = asyncio.Event()
+        self._negotiated = asyncio.Event()
         self._failure: Exception | None = None
 
     def max_streams(self) -> int | None:
@@ -79,9 +79,9 @@ class AsyncNegotiation(_Negotiation):
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
         if not self._begun:
             return await self._open(request)
-        if not self._settled.is_set():
+        if not self._negotiated.is_set():
             enter("connect")
-            await self._settled.wait()
+            await self._negotiated.wait()
             enter("headers")
             if self._failure is not None:
                 raise type(self._failure)(*self._failure.args) from self._failure
@@ -92,25 +92,25 @@ class AsyncNegotiation(_Negotiation):
     async def _open(self, request: httpcore2.Request) -> httpcore2.Response:
         from onbudget.client.httpx.http2.connections import AsyncConnection
 
-        async def trace(event: str, facts: dict[str, Any]) -> None:
+        async def trace(event: str, info: dict[str, Any]) -> None:
             if users_trace := request.extensions.get("trace"):
-                await users_trace(event, facts)
-            self._observe(event, facts)
+                await users_trace(event, info)
+            self._observe(event, info)
             if self._http1:
-                self._settled.set()
+                self._negotiated.set()
 
         self._begun = True
         try:
             return await self._opener.handle_async_request(_traced(request, trace))
-        except _TakeOver as taken:
-            self._http2 = AsyncConnection(taken.args[0], self._settled)
+        except _Http2Chosen as taken:
+            self._http2 = AsyncConnection(taken.args[0], self._negotiated)
             weakref.finalize(self, self._http2.abandon)
         except (httpcore2.ConnectError, httpcore2.ConnectTimeout, httpcore2.ProxyError) as error:
             self._failure = error
             raise
         finally:
             if self._http2 is None:
-                self._settled.set()
+                self._negotiated.set()
         return await self._http2.handle_async_request(request)
 
     async def aclose(self) -> None:
@@ -124,16 +124,16 @@ class BlockingNegotiation(_Negotiation):
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
         from onbudget.client.httpx.http2.connections import BlockingConnection
 
-        def trace(event: str, facts: dict[str, Any]) -> None:
+        def trace(event: str, info: dict[str, Any]) -> None:
             if users_trace := request.extensions.get("trace"):
-                users_trace(event, facts)
-            self._observe(event, facts)
+                users_trace(event, info)
+            self._observe(event, info)
 
         if not self._begun:
             self._begun = True
             try:
                 return self._opener.handle_request(_traced(request, trace))
-            except _TakeOver as taken:
+            except _Http2Chosen as taken:
                 self._http2 = BlockingConnection(taken.args[0])
         return (self._http2 or self._opener).handle_request(request)
 

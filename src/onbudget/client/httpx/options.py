@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypedDict, TypeVar, Unpack, cast
 
 import httpx2
 
-from onbudget.client.exchange import LogPath, checked
 from onbudget.client.pool_settings import Pool
+from onbudget.client.state import LogPath, check_policy
 from onbudget.retries.hooks import OnAttempt
 from onbudget.retries.policy import Policy
 
@@ -80,7 +80,7 @@ class _Override:
         def call(client: Any, /, *args: Any, policy: Policy | None = None, **options: Any) -> Any:
             if policy is not None:
                 extensions = options.get("extensions") or {}
-                options["extensions"] = {**extensions, POLICY: checked(policy)}
+                options["extensions"] = {**extensions, POLICY: check_policy(policy)}
             return getattr(super(owner, client), name)(*args, **options)
 
         async def call_async(*args: Any, **options: Any) -> Any:

@@ -13,16 +13,16 @@ from typing import Any, Generic, Self
 import httpcore2
 
 from onbudget.client import blocking
-from onbudget.client.exchange import (
-    connected_to,
+from onbudget.client.current import (
+    current_attempt,
     enter,
-    flight,
+    note_address,
     reusable_since,
-    sets_aside,
+    try_set_aside,
 )
 from onbudget.client.httpx.negotiation import AsyncNegotiation, BlockingNegotiation
 from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
-from onbudget.client.pool import C, Ledger, Slot, Ticket, keepalive_options
+from onbudget.client.pool import C, PoolState, Slot, Waiter, keepalive_options
 from onbudget.client.pool_settings import Pool
 from onbudget.deadlines.timers import loop_timers
 
@@ -34,14 +34,14 @@ def _host(request: httpcore2.Request) -> Hashable:
     return url.scheme, url.host, url.port
 
 
-def _create(maker: Any, url: httpcore2.URL, negotiation: Callable[..., Any]) -> Any:
-    connection = maker.create_connection(url.origin)
-    if not maker._http2:
+def _create(factory: Any, url: httpcore2.URL, negotiation: Callable[..., Any]) -> Any:
+    connection = factory.create_connection(url.origin)
+    if not factory._http2:
         return connection
     if url.scheme in (b"https", b"wss"):
         return negotiation(connection, cleartext=False)
-    direct = type(maker) in (httpcore2.AsyncConnectionPool, httpcore2.ConnectionPool)
-    known = direct and not (maker._proxy or maker._http1)  # Without TLS nothing is negotiated.
+    direct = type(factory) in (httpcore2.AsyncConnectionPool, httpcore2.ConnectionPool)
+    known = direct and not (factory._proxy or factory._http1)  # Without TLS nothing is negotiated.
     return negotiation(connection, cleartext=True) if known else connection
 
 
@@ -51,8 +51,8 @@ def _max_streams(connection: Any) -> int | None:
 
 def _note_address(slot: Slot[Any]) -> None:
     """A new connection tells the attempt its address. A slot keeps it for later attempts."""
-    if slot.address is None and (in_flight := flight.get()):
-        slot.address = in_flight[1].address
+    if slot.address is None and (current := current_attempt.get()):
+        slot.address = current[1].address
 
 
 def _pool_timeout(request: httpcore2.Request) -> float | None:
@@ -62,15 +62,15 @@ def _pool_timeout(request: httpcore2.Request) -> float | None:
 
 @contextmanager
 def _queued(
-    ledger: Ledger[C], request: httpcore2.Request, create: Any, wake: Callable[[], object]
-) -> Iterator[Ticket[C]]:
+    state: PoolState[C], request: httpcore2.Request, create: Any, wake: Callable[[], object]
+) -> Iterator[Waiter[C]]:
     """Hold a place in the queue while the block waits for `wake`, and give it up if that fails."""
     enter("pool")
-    ticket = ledger.queue(_host(request), create, wake)
+    waiter = state.queue(_host(request), create, wake)
     try:
-        yield ticket
+        yield waiter
     except BaseException as error:
-        ledger.leave(ticket)
+        state.leave(waiter)
         if isinstance(error, TimeoutError):
             raise httpcore2.PoolTimeout("no free connection") from None
         raise
@@ -78,54 +78,54 @@ def _queued(
 
 
 class AsyncPool:
-    def __init__(self, maker: httpcore2.AsyncConnectionPool, limits: Pool) -> None:
-        maker._network_backend = AsyncSockets()
-        maker._socket_options = keepalive_options(limits)
-        self._maker, self._limits = maker, limits
+    def __init__(self, factory: httpcore2.AsyncConnectionPool, limits: Pool) -> None:
+        factory._network_backend = AsyncSockets()
+        factory._socket_options = keepalive_options(limits)
+        self._factory, self._limits = factory, limits
         self._owner: tuple[int, asyncio.AbstractEventLoop] | None = None
 
     @property
-    def _ledger(self) -> Ledger[httpcore2.AsyncConnectionInterface]:
+    def _state(self) -> PoolState[httpcore2.AsyncConnectionInterface]:
         # A client made at import may outlive an event loop, whose connections are then useless.
         if self._owner != (owner := (os.getpid(), asyncio.get_running_loop())):
             self._owner = owner
-            self._books = Ledger[httpcore2.AsyncConnectionInterface](
-                self._limits, loop_timers().clock, _max_streams if self._maker._http2 else None
+            self._loop_state = PoolState[httpcore2.AsyncConnectionInterface](
+                self._limits, loop_timers().clock, _max_streams if self._factory._http2 else None
             )
-        return self._books
+        return self._loop_state
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        ledger = self._ledger
-        create = partial(_create, self._maker, request.url, AsyncNegotiation)
+        state = self._state
+        create = partial(_create, self._factory, request.url, AsyncNegotiation)
         while True:
-            slot = ledger.take(_host(request), create, reusable_since())
+            slot = state.acquire(_host(request), create, reusable_since())
             slot = slot or await self._wait(request, create)
-            connected_to(slot.address)
+            note_address(slot.address)
             try:
-                if ledger.to_close:
-                    await _aclose(ledger)
+                if state.to_close:
+                    await _aclose(state)
                 response = await slot.connection.handle_async_request(request)
             except httpcore2.ConnectionNotAvailable:
-                ledger.give_back(slot, clean=True)  # Nothing was sent on it.
+                state.release(slot, clean=True)  # Nothing was sent on it.
             except BaseException:
-                ledger.give_back(slot, clean=False)
-                await _aclose(ledger)
+                state.release(slot, clean=False)
+                await _aclose(state)
                 raise
             else:
-                response.stream = _AsyncBody(response, ledger, slot)
+                response.stream = _AsyncBody(response, state, slot)
                 return response
 
     async def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
         served = asyncio.Event()
-        with _queued(self._ledger, request, create, served.set) as ticket:
+        with _queued(self._state, request, create, served.set) as waiter:
             async with asyncio.timeout(_pool_timeout(request)):
                 await served.wait()
-        assert ticket.slot is not None
-        return ticket.slot
+        assert waiter.slot is not None
+        return waiter.slot
 
     async def aclose(self) -> None:
-        self._ledger.clear()
-        await _aclose(self._ledger)
+        self._state.clear()
+        await _aclose(self._state)
 
     async def __aenter__(self) -> Self:
         return self
@@ -135,37 +135,37 @@ class AsyncPool:
 
 
 class BlockingPool:
-    def __init__(self, maker: httpcore2.ConnectionPool, limits: Pool) -> None:
-        maker._network_backend = BlockingSockets(maker._network_backend)
-        maker._socket_options = keepalive_options(limits)
-        self._maker, self._limits = maker, limits
-        self._ledgers: dict[int, Ledger[httpcore2.ConnectionInterface]] = {}
+    def __init__(self, factory: httpcore2.ConnectionPool, limits: Pool) -> None:
+        factory._network_backend = BlockingSockets(factory._network_backend)
+        factory._socket_options = keepalive_options(limits)
+        self._factory, self._limits = factory, limits
+        self._states: dict[int, PoolState[httpcore2.ConnectionInterface]] = {}
 
     @property
-    def _ledger(self) -> Ledger[httpcore2.ConnectionInterface]:
+    def _state(self) -> PoolState[httpcore2.ConnectionInterface]:
         # A forked worker must not talk over its parent's sockets. Nor do threads share an HTTP/2
         # connection: one would wait for another's read with no regard to its own deadline.
-        return self._ledgers.get(process := os.getpid()) or self._ledgers.setdefault(
-            process, Ledger(self._limits, time.monotonic)
+        return self._states.get(process := os.getpid()) or self._states.setdefault(
+            process, PoolState(self._limits, time.monotonic)
         )
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        ledger = self._ledger
-        create = partial(_create, self._maker, request.url, BlockingNegotiation)
+        state = self._state
+        create = partial(_create, self._factory, request.url, BlockingNegotiation)
         while True:
-            slot = ledger.take(_host(request), create, reusable_since())
+            slot = state.acquire(_host(request), create, reusable_since())
             slot = slot or self._wait(request, create)
-            connected_to(slot.address)
+            note_address(slot.address)
             try:
-                _close(ledger)
+                _close(state)
                 response = slot.connection.handle_request(request)
             except BaseException as error:
-                ledger.give_back(slot, clean=False)
-                _close(ledger)
+                state.release(slot, clean=False)
+                _close(state)
                 if not isinstance(error, httpcore2.ConnectionNotAvailable):
                     raise
             else:
-                response.stream = _BlockingBody(response, ledger, slot)
+                response.stream = _BlockingBody(response, state, slot)
                 return response
 
     def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
@@ -175,14 +175,14 @@ class BlockingPool:
             if not served.wait(timeout):
                 raise TimeoutError
 
-        with _queued(self._ledger, request, create, served.set) as ticket:
-            blocking.patiently(wait, _pool_timeout(request), TimeoutError)
-        assert ticket.slot is not None
-        return ticket.slot
+        with _queued(self._state, request, create, served.set) as waiter:
+            blocking.wait_with_deadline(wait, _pool_timeout(request), TimeoutError)
+        assert waiter.slot is not None
+        return waiter.slot
 
     def close(self) -> None:
-        self._ledger.clear()
-        _close(self._ledger)
+        self._state.clear()
+        _close(self._state)
 
     def __enter__(self) -> Self:
         return self
@@ -208,15 +208,15 @@ class UsersPool:
             self._pool.onbudget_process = os.getpid()
 
 
-async def _aclose(ledger: Ledger[httpcore2.AsyncConnectionInterface]) -> None:
-    while ledger.to_close:
-        await ledger.to_close.popleft().aclose()
+async def _aclose(state: PoolState[httpcore2.AsyncConnectionInterface]) -> None:
+    while state.to_close:
+        await state.to_close.popleft().aclose()
 
 
-def _close(ledger: Ledger[httpcore2.ConnectionInterface]) -> None:
-    while ledger.to_close:
+def _close(state: PoolState[httpcore2.ConnectionInterface]) -> None:
+    while state.to_close:
         try:
-            ledger.to_close.popleft().close()
+            state.to_close.popleft().close()
         except IndexError:  # Another thread took the last.
             return
 
@@ -224,19 +224,19 @@ def _close(ledger: Ledger[httpcore2.ConnectionInterface]) -> None:
 class _Body(Generic[C]):
     """A response's body, which holds its connection's slot until it is closed."""
 
-    def __init__(self, response: httpcore2.Response, ledger: Ledger[C], slot: Slot[C]) -> None:
+    def __init__(self, response: httpcore2.Response, state: PoolState[C], slot: Slot[C]) -> None:
         _note_address(slot)
-        if sets_aside(response.status):
+        if try_set_aside(response.status):
             slot.set_aside = True
         self._stream: Any = response.stream
-        self._ledger = ledger
+        self._state = state
         self._slot: Slot[C] | None = slot
         self._read_through = False
 
-    def _give_back(self) -> None:
+    def _release(self) -> None:
         slot, self._slot = self._slot, None
         if slot is not None:
-            self._ledger.give_back(slot, clean=self._read_through)
+            self._state.release(slot, clean=self._read_through)
 
 
 class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
@@ -249,9 +249,9 @@ class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
         try:
             await self._stream.aclose()
         finally:
-            self._give_back()
-            if self._ledger.to_close:
-                await _aclose(self._ledger)
+            self._release()
+            if self._state.to_close:
+                await _aclose(self._state)
 
 
 class _BlockingBody(_Body[httpcore2.ConnectionInterface]):
@@ -263,5 +263,5 @@ class _BlockingBody(_Body[httpcore2.ConnectionInterface]):
         try:
             self._stream.close()
         finally:
-            self._give_back()
-            _close(self._ledger)
+            self._release()
+            _close(self._state)

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import httpcore2
 
 from onbudget.client import blocking
-from onbudget.client.exchange import (
+from onbudget.client.current import (
     best_first,
-    connected_to,
+    current_attempt,
     enter,
-    flight,
+    note_address,
     opening_timeout,
     unreachable,
 )
@@ -36,9 +36,9 @@ def _connecting() -> Iterator[None]:
     enter("headers")
 
 
-def _timeout(written: float | None, step: Literal["connect", "tls"]) -> float | None:
+def _timeout(configured: float | None, step: Literal["connect", "tls"]) -> float | None:
     """The policy's, unless the user gave httpx2 a connect timeout, which covers TLS there."""
-    return opening_timeout(step) if written is None else written
+    return opening_timeout(step) if configured is None else configured
 
 
 class AsyncSockets(httpcore2.AnyIOBackend):
@@ -52,7 +52,7 @@ class AsyncSockets(httpcore2.AnyIOBackend):
                     host, port, lambda place: dial(place, port, None, *args, **kwargs)
                 )
         with suppress(OSError, TypeError):  # The server has hung up already.
-            connected_to(stream.get_extra_info("server_addr")[0])
+            note_address(stream.get_extra_info("server_addr")[0])
         start_tls = stream.start_tls
 
         async def timed(ssl_context: Any, server_hostname: Any = None, timeout: Any = None) -> Any:
@@ -68,8 +68,8 @@ async def _avoiding_failed_addresses(
     host: str, port: int, dial: Callable[[str], Awaitable[httpcore2.AsyncNetworkStream]]
 ) -> httpcore2.AsyncNetworkStream:
     """Given a name, httpcore2 nearly always connects to its first address."""
-    in_flight = flight.get()
-    if not (in_flight and in_flight[0].dependency.replicas.avoids_any(in_flight[0].clock())):
+    current = current_attempt.get()
+    if not (current and current[0].dependency.replicas.avoids_any(current[0].clock())):
         return await dial(host)
     answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     waiting = best_first(dict.fromkeys(str(answer[4][0]) for answer in answers))
@@ -109,7 +109,7 @@ class BlockingSockets(httpcore2.NetworkBackend):
         self, path: str, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore2.NetworkStream:
         with _connecting():
-            allowed = blocking.allowance(_timeout(timeout, "connect"))
+            allowed = blocking.capped_timeout(_timeout(timeout, "connect"))
             return _BlockingStream(self._inner.connect_unix_socket(path, allowed, *args, **kwargs))
 
 
@@ -119,7 +119,7 @@ class _BlockingStream(httpcore2.NetworkStream):
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         try:
-            return blocking.patiently(
+            return blocking.wait_with_deadline(
                 lambda allowed: self._inner.read(max_bytes, allowed), timeout, httpcore2.ReadTimeout
             )
         except TimeoutError as error:
@@ -127,8 +127,8 @@ class _BlockingStream(httpcore2.NetworkStream):
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         try:
-            for piece in blocking.pieces(buffer):
-                self._inner.write(piece, blocking.allowance(timeout))
+            for piece in blocking.small_chunks(buffer):
+                self._inner.write(piece, blocking.capped_timeout(timeout))
         except TimeoutError as error:
             raise httpcore2.WriteTimeout("timed out") from error
 
@@ -140,7 +140,7 @@ class _BlockingStream(httpcore2.NetworkStream):
     ) -> httpcore2.NetworkStream:
         with _connecting():
             try:
-                allowed = blocking.allowance(_timeout(timeout, "tls"))
+                allowed = blocking.capped_timeout(_timeout(timeout, "tls"))
             except TimeoutError:
                 self.close()
                 raise

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import requests
 from requests.hooks import default_hooks
 
-from onbudget.client.exchange import replace_signature
+from onbudget.client.signatures import replace_signature
 from onbudget.http.semantics import KEY_HEADER
 
 # Not an attribute of the request, which is pickled with its response.

@@ -15,21 +15,13 @@ import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from onbudget.client import blocking
-from onbudget.client.exchange import (
-    REDIRECTS,
-    Body,
-    Caller,
-    Exchange,
-    Journey,
-    LogPath,
-    checked,
-    enter,
-    flight,
-    seekable,
-)
+from onbudget.client.current import current_attempt, enter
+from onbudget.client.exchange import Body, Exchange, seekable
 from onbudget.client.pool_settings import Pool
+from onbudget.client.redirects import REDIRECTS, RedirectChain
 from onbudget.client.requests.auth import Signer
 from onbudget.client.requests.pools import adopt, before_sending
+from onbudget.client.state import ClientState, LogPath, check_policy
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_HEADER, Header
 from onbudget.retries.attempt import AttemptState, Failure
@@ -44,7 +36,7 @@ from onbudget.telemetry.instrumentations import is_replaced, suppressing
 _BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
 
 # requests calls `send` again for each hop of a redirect, and tells it nothing of the first.
-_journey: ContextVar[Journey | None] = ContextVar("onbudget.journey", default=None)
+_chain: ContextVar[RedirectChain | None] = ContextVar("onbudget.chain", default=None)
 
 
 def _connect_and_read(timeout: Any) -> tuple[float | None, float | None] | None:
@@ -81,11 +73,11 @@ class Session(requests.sessions.Session):
     def _set_up(
         self, policy: Policy | None, limits: Pool, attempt_log: LogPath, hooks: Hooks
     ) -> None:
-        self._caller, self._limits = Caller(policy, attempt_log, hooks), limits
+        self._onbudget, self._limits = ClientState(policy, attempt_log, hooks), limits
         self._arguments = policy, limits, attempt_log, hooks
         hooks.refuse_async()
-        self._rooms = _Rooms(limits.max_per_host)
-        refuse_hedge(self._caller.policy)
+        self._semaphore = HostSemaphore(limits.max_per_host)
+        refuse_hedge(self._onbudget.policy)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_arguments": self._arguments}
@@ -97,49 +89,55 @@ class Session(requests.sessions.Session):
     def request(
         self, *args: Any, policy: Policy | None = None, **options: Any
     ) -> requests.Response:
-        token = _journey.set(self._set_out(policy, options))
+        token = _chain.set(self._start_chain(policy, options))
         try:
             return super().request(*args, **options)
         finally:
-            _journey.reset(token)
+            _chain.reset(token)
 
     def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
         return super().prepare_request(Signer.put_on(request, self.auth))
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        journey = _journey.get()
-        if journey is None or journey.caller is not self._caller:
-            journey = self._set_out(None, options)
-        journey.auth = journey.auth or Signer.of(request)
-        token = _journey.set(journey)
+        chain = _chain.get()
+        if chain is None or chain.client_state is not self._onbudget:
+            chain = self._start_chain(None, options)
+        chain.auth = chain.auth or Signer.of(request)
+        token = _chain.set(chain)
         try:
             with suppressing(is_replaced(_Exchange.instrumentation)):
                 return super().send(request, **options)
         finally:
-            _journey.reset(token)
+            _chain.reset(token)
 
-    def _set_out(self, policy: Policy | None, options: dict[str, Any]) -> Journey:
-        policy = self._caller.policy if policy is None else checked(policy)
+    def _start_chain(self, policy: Policy | None, options: dict[str, Any]) -> RedirectChain:
+        policy = self._onbudget.policy if policy is None else check_policy(policy)
         refuse_hedge(policy)
         streamed = self.stream if options.get("stream") is None else options["stream"]
-        follows = options.get("allow_redirects", True)
-        journey = Journey(self._caller, policy, time.monotonic, streamed=streamed, follows=follows)
+        follows_redirects = options.get("allow_redirects", True)
+        chain = RedirectChain(
+            self._onbudget,
+            policy,
+            time.monotonic,
+            streamed=streamed,
+            follows_redirects=follows_redirects,
+        )
         if "timeout" in options and (limits := _connect_and_read(options["timeout"])):
-            journey.outlast(max(limits[0] or 0, limits[1] or math.inf), limits[1])
-        return journey
+            chain.fit_timeouts(max(limits[0] or 0, limits[1] or math.inf), limits[1])
+        return chain
 
     def get_adapter(self, url: str) -> BaseAdapter:
-        adapter, journey = super().get_adapter(url), _journey.get()
+        adapter, chain = super().get_adapter(url), _chain.get()
         if isinstance(adapter, HTTPAdapter):
             adopt(adapter, self._limits)
-        return adapter if journey is None else _Governed(adapter, journey, self._rooms)
+        return adapter if chain is None else _RetryingAdapter(adapter, chain, self._semaphore)
 
     def close(self) -> None:
         super().close()
-        self._caller.close()
+        self._onbudget.close()
 
 
-class _Rooms:
+class HostSemaphore:
     """Holds the attempts at one host to `max_per_host`. urllib3 has but one number for the
     connections that are open and those that are kept."""
 
@@ -155,34 +153,35 @@ class _Rooms:
                 free.put(None)
             free = self._free.setdefault(host, free)
         enter("pool")
-        blocking.patiently(lambda allowed: free.get(timeout=allowed), None, queue.Empty)
+        blocking.wait_with_deadline(lambda allowed: free.get(timeout=allowed), None, queue.Empty)
         enter("headers")
         return free
 
 
-class _Governed(BaseAdapter):
+class _RetryingAdapter(BaseAdapter):
     """Puts the rules round whichever adapter is mounted."""
 
-    def __init__(self, adapter: BaseAdapter, journey: Journey, rooms: _Rooms) -> None:
-        self._adapter, self._journey, self._rooms = adapter, journey, rooms
+    def __init__(
+        self, adapter: BaseAdapter, chain: RedirectChain, semaphore: HostSemaphore
+    ) -> None:
+        self._adapter, self._chain, self._semaphore = adapter, chain, semaphore
         self._used = False
 
     def close(self) -> None:
         self._adapter.close()
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:  # type: ignore[override]
-        signer: Signer | None = self._journey.auth
+        signer: Signer | None = self._chain.auth
         if signer is not None and self._used:  # Only auth sends through us a second time.
             signer.note_answer(request)
         self._used = True
-        exchange = _Exchange(self._journey, request, self._adapter, self._rooms, options)
+        exchange = _Exchange(self._chain, request, self._adapter, self._semaphore, options)
         response = run_sync(exchange.call, exchange)
         vars(response)["connection"] = self  # Digest auth sends its second request through it.
         return response
 
 
 class _Exchange(Exchange[requests.Response], SyncOperation[requests.Response]):
-    __slots__ = ("_adapter", "_options", "_request", "_rooms", "_start")
     errors = ErrorClasses.of(
         requests.ReadTimeout, requests.ConnectTimeout, requests.Timeout, requests.ConnectionError
     )
@@ -193,14 +192,14 @@ class _Exchange(Exchange[requests.Response], SyncOperation[requests.Response]):
 
     def __init__(
         self,
-        journey: Journey,
+        chain: RedirectChain,
         request: Any,
         adapter: BaseAdapter,
-        rooms: _Rooms,
+        semaphore: HostSemaphore,
         options: dict[str, Any],
     ) -> None:
         self._request, self._adapter, self._options = request, adapter, options
-        self._rooms = rooms
+        self._semaphore = semaphore
         self._start = request.body.tell() if seekable(request.body) else None
         kind: Body = "once" if self._start is None else "seekable"
         if isinstance(request.body, bytes | str | None):
@@ -208,23 +207,23 @@ class _Exchange(Exchange[requests.Response], SyncOperation[requests.Response]):
         url = urlsplit(request.url)
         origin = url.scheme, url.netloc.rpartition("@")[2]
         key = bool(request.headers.get(KEY_HEADER))
-        super().__init__(journey, request.method, origin, url.path, key, kind)
+        super().__init__(chain, request.method, origin, url.path, key, kind)
 
     def send(self, attempt: AttemptState) -> requests.Response:
         request: Any = requests.PreparedRequest.__new__(type(self._request))
         vars(request).update(vars(self._request), headers=self._request.headers.copy())
-        self.stamp(request.headers, attempt)
+        self.add_headers(request.headers, attempt)
         self._rewind(request.body)
-        token, room = flight.set((self.call, attempt)), None
+        token, room = current_attempt.set((self.call, attempt)), None
         hook = before_sending.set(partial(self._follow_adapter, request, attempt))
         try:
-            room = self._rooms.enter(self.call.dependency)
+            room = self._semaphore.enter(self.call.dependency)
             options = self._options
             if not isinstance(self._adapter, HTTPAdapter):  # Its sockets are out of our reach.
                 options = options | {"timeout": self._time_left(attempt)}
             response = self._adapter.send(request, **options)
             # requests reads the body of a redirect even when it does not follow it.
-            if not self.journey.streamed or response.status_code in REDIRECTS:
+            if not self.chain.streamed or response.status_code in REDIRECTS:
                 attempt.enter("body")
                 try:
                     _ = response.content
@@ -234,7 +233,7 @@ class _Exchange(Exchange[requests.Response], SyncOperation[requests.Response]):
             return response
         finally:
             before_sending.reset(hook)
-            flight.reset(token)
+            current_attempt.reset(token)
             if room is not None:
                 room.put(None)
 
@@ -247,25 +246,25 @@ class _Exchange(Exchange[requests.Response], SyncOperation[requests.Response]):
         if (limits := _connect_and_read(timeout)) is None:
             return timeout
         connect = self.call.opening_timeout(attempt, limits[0] or self.call.policy.connect_timeout)
-        return blocking.allowance(connect), blocking.allowance(limits[1])
+        return blocking.capped_timeout(connect), blocking.capped_timeout(limits[1])
 
     def _follow_adapter(self, request: Any, attempt: AttemptState, timeout: Any) -> None:
         """An adapter may fill in a timeout of its own. That too comes before our defaults."""
         limits = _connect_and_read(timeout)
         if limits is None or limits[1] is None:
             return
-        self.journey.outlast(max(limits[0] or 0, limits[1]), limits[1])
+        self.chain.fit_timeouts(max(limits[0] or 0, limits[1]), limits[1])
         self.call.library_timeout = limits[1]
-        if self.journey.policy.call_limit > self.call.policy.call_limit:
-            self.call.extend(self.journey.policy)
-            self.stamp(request.headers, attempt)
+        if self.chain.policy.call_limit > self.call.policy.call_limit:
+            self.call.extend(self.chain.policy)
+            self.add_headers(request.headers, attempt)
 
     def needs_renewal(self) -> bool:
-        return self.journey.auth is not None and self.journey.auth.signs(self._request)
+        return self.chain.auth is not None and self.chain.auth.signs(self._request)
 
     def renew(self) -> None:
         self._rewind(self._request.body)  # A signature may cover the body.
-        self._request = self.journey.auth.sign_again(self._request)
+        self._request = self.chain.auth.sign_again(self._request)
 
     def discard(self, result: requests.Response) -> None:
         result.close()

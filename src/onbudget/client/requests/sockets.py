@@ -10,13 +10,13 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from onbudget.client import blocking
-from onbudget.client.exchange import (
-    connected_to,
+from onbudget.client.current import (
+    current_attempt,
     enter,
-    flight,
+    note_address,
     opening_timeout,
     reusable_since,
-    sets_aside,
+    try_set_aside,
 )
 from onbudget.client.pool import keepalive_options
 from onbudget.client.pool_settings import Pool
@@ -47,7 +47,7 @@ class _Reader(io.RawIOBase):
             self._sock.settimeout(allowed)
             return self._sock.recv_into(buffer)
 
-        return blocking.patiently(read, self._timeout, TimeoutError)
+        return blocking.wait_with_deadline(read, self._timeout, TimeoutError)
 
     def fileno(self) -> int:
         return self._sock.fileno()
@@ -68,7 +68,7 @@ class Connection(_Base):
 
     limits: Pool
     response_class = _Response
-    _retires = _good_at = -math.inf
+    _expires_at = _last_ok = -math.inf
     set_aside = False
     _process: int | None = None
     _address: str | None = None
@@ -76,8 +76,8 @@ class Connection(_Base):
     def connect(self) -> None:
         enter("connect")
         super().connect()
-        self._good_at = time.monotonic()
-        self._retires, self._process = self._good_at + self.limits.max_age, os.getpid()
+        self._last_ok = time.monotonic()
+        self._expires_at, self._process = self._last_ok + self.limits.max_age, os.getpid()
         enter("send")
 
     def _new_conn(self) -> socket.socket:
@@ -90,43 +90,43 @@ class Connection(_Base):
         try:
             limit = timeout if isinstance(timeout, int | float) else opening_timeout("connect")
             if hasattr(self, "_socks_options"):  # The proxy may be the one to look the name up.
-                sock = dial_address(name, blocking.allowance(limit))
+                sock = dial_address(name, blocking.capped_timeout(limit))
             else:
                 sock = blocking.connect(name, self.port, limit, dial_address)
         finally:
             self._dns_host, self.timeout = name, timeout
         for option in keepalive_options(self.limits):
             sock.setsockopt(*option)
-        if flight.get():
-            sock.settimeout(blocking.allowance(opening_timeout("tls")))
+        if current_attempt.get():
+            sock.settimeout(blocking.capped_timeout(opening_timeout("tls")))
         return sock
 
     def send(self, data: Any) -> None:
         if self.sock is None:
             self.connect()
-        if not flight.get():
+        if not current_attempt.get():
             return super().send(data)
         enter("send")
-        connected_to(self._address)
+        note_address(self._address)
         assert self.sock is not None
-        for piece in blocking.pieces(data):
-            self.sock.settimeout(blocking.allowance(None))
+        for piece in blocking.small_chunks(data):
+            self.sock.settimeout(blocking.capped_timeout(None))
             super().send(piece)
         enter("headers")
         return None
 
     def getresponse(self, *args: Any, **options: Any) -> Any:
         response = super().getresponse(*args, **options)
-        self._good_at = time.monotonic()
-        self.set_aside = sets_aside(response.status)
+        self._last_ok = time.monotonic()
+        self.set_aside = try_set_aside(response.status)
         return response
 
     def has_idled_too_long(self) -> bool:
-        return time.monotonic() >= self._good_at + self.limits.idle_timeout
+        return time.monotonic() >= self._last_ok + self.limits.idle_timeout
 
     @property
     def is_connected(self) -> bool:
         """The pool asks before each use. If the answer is no, it closes and connects again."""
-        fresh = not self.has_idled_too_long() and time.monotonic() < self._retires
-        trusted = self._good_at >= reusable_since() and self._process == os.getpid()
+        fresh = not self.has_idled_too_long() and time.monotonic() < self._expires_at
+        trusted = self._last_ok >= reusable_since() and self._process == os.getpid()
         return fresh and trusted and super().is_connected

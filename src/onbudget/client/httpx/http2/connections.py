@@ -21,27 +21,27 @@ def _timeout(request: httpcore2.Request, step: str) -> float | None:
 class AsyncConnection:
     """Tasks of its own read and write, so a request that is cancelled never loses a frame."""
 
-    def __init__(self, network: httpcore2.AsyncNetworkStream, settled: asyncio.Event) -> None:
+    def __init__(self, network: httpcore2.AsyncNetworkStream, negotiated: asyncio.Event) -> None:
         """`settled` is set once the server's settings have arrived, or never will."""
         self.session = Session()
-        self._network, self._settled = network, settled
+        self._network, self._negotiated = network, negotiated
         self._reading = self._spawn(self._read())
         self._writing = self._spawn(self._write())
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        news = asyncio.Event()
-        stream = self.session.open(request, news.set)
+        changed = asyncio.Event()
+        stream = self.session.open(request, changed.set)
         try:
             self.flush()
             if stream.sending:
-                await self._upload(request, stream, news)
-            await _until(stream.has_head, news, _timeout(request, "read"), httpcore2.ReadTimeout)
+                await self._upload(request, stream, changed)
+            await _until(stream.has_head, changed, _timeout(request, "read"), httpcore2.ReadTimeout)
         except BaseException:
             self.close_stream(stream)
             raise
-        return stream.response(_AsyncBody(self, request, stream, news), self._network)
+        return stream.response(_AsyncBody(self, request, stream, changed), self._network)
 
-    async def _upload(self, request: Any, stream: Stream, news: asyncio.Event) -> None:
+    async def _upload(self, request: Any, stream: Stream, changed: asyncio.Event) -> None:
         session, timeout = self.session, _timeout(request, "write")
         stream.body_begun = True
         async for chunk in request.stream:
@@ -51,7 +51,7 @@ class AsyncConnection:
                 if not (await asyncio.wait([self._writing], timeout=timeout))[0]:
                     raise httpcore2.WriteTimeout("timed out")
                 await _until(
-                    lambda: session.can_send(stream), news, timeout, httpcore2.WriteTimeout
+                    lambda: session.can_send(stream), changed, timeout, httpcore2.WriteTimeout
                 )
                 rest = session.send(stream, rest)
                 self.flush()
@@ -70,7 +70,7 @@ class AsyncConnection:
 
     async def aclose(self) -> None:
         self.session.fail(httpcore2.ReadError("The connection was closed."))
-        self._settled.set()
+        self._negotiated.set()
         self._writing.cancel()
         self._reading.cancel()
         await self._network.aclose()
@@ -94,13 +94,13 @@ class AsyncConnection:
             while True:
                 session.receive(await self._network.read(READ_SIZE))
                 if session.max_streams is not None:
-                    self._settled.set()
+                    self._negotiated.set()
                 self.flush()
         except _BROKEN as error:
             session.fail(error)
         finally:
             session.fail(httpcore2.ReadError("The connection was closed."))
-            self._settled.set()
+            self._negotiated.set()
             await self._network.aclose()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -108,15 +108,15 @@ class AsyncConnection:
 
 
 async def _until(
-    ready: Callable[[], bool], news: asyncio.Event, timeout: float | None, late: type[Exception]
+    ready: Callable[[], bool], changed: asyncio.Event, timeout: float | None, late: type[Exception]
 ) -> None:
     if ready():
         return
     try:
         async with asyncio.timeout(timeout):
             while not ready():
-                news.clear()
-                await news.wait()
+                changed.clear()
+                await changed.wait()
     except TimeoutError:
         raise late("timed out") from None
 
@@ -127,16 +127,16 @@ class _AsyncBody:
         connection: AsyncConnection,
         request: httpcore2.Request,
         stream: Stream,
-        news: asyncio.Event,
+        changed: asyncio.Event,
     ) -> None:
         self._connection, self._request = connection, request
-        self._stream, self._news = stream, news
+        self._stream, self._changed = stream, changed
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         stream = self._stream
         while stream.chunks or not stream.ended:
             timeout = _timeout(self._request, "read")
-            await _until(stream.has_data, self._news, timeout, httpcore2.ReadTimeout)
+            await _until(stream.has_data, self._changed, timeout, httpcore2.ReadTimeout)
             if stream.chunks:
                 chunk = self._connection.session.read(stream)
                 self._connection.flush()

@@ -13,7 +13,7 @@ import httpcore2
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
-from onbudget.client.exchange import flight
+from onbudget.client.current import current_attempt
 from onbudget.client.httpx.negotiation import NotProcessed
 
 MAX_STREAMS = 100
@@ -60,8 +60,8 @@ class Stream:
 
     def has_head(self) -> bool:
         if self.head is None and self.error is not None:
-            in_flight = flight.get()
-            spent = self.body_begun and (in_flight is None or in_flight[0].repeat == "never")
+            current = current_attempt.get()
+            spent = self.body_begun and (current is None or current[0].repeat == "never")
             if spent and isinstance(self.error, httpcore2.ConnectionNotAvailable | NotProcessed):
                 raise httpcore2.RemoteProtocolError("The server refused the HTTP/2 stream.")
             raise self.error
@@ -74,10 +74,8 @@ class Stream:
 
     def response(self, body: Any, network: object) -> httpcore2.Response:
         assert self.head is not None
-        facts = {"http_version": b"HTTP/2", "network_stream": network, "stream_id": self.number}
-        return httpcore2.Response(
-            self.head[0], headers=self.head[1], content=body, extensions=facts
-        )
+        info = {"http_version": b"HTTP/2", "network_stream": network, "stream_id": self.number}
+        return httpcore2.Response(self.head[0], headers=self.head[1], content=body, extensions=info)
 
 
 class Session:

@@ -1,0 +1,40 @@
+"""What one client keeps from call to call."""
+
+import asyncio
+import os
+from typing import TypeAlias
+
+from onbudget.errors import ConfigError
+from onbudget.retries.dependency import Origins
+from onbudget.retries.hooks import Hooks
+from onbudget.retries.policy import Policy
+
+LogPath: TypeAlias = str | os.PathLike[str] | None
+
+
+class ClientState:
+    """What one client keeps from call to call."""
+
+    def __init__(self, policy: Policy | None, attempt_log: LogPath, hooks: Hooks) -> None:
+        self.hooks = hooks
+        self.policy = check_policy(Policy() if policy is None else policy)
+        self.origins = Origins()
+        self.log = None
+        if attempt_log is not None:
+            from onbudget.client.attempt_log import AttemptLog
+
+            self.log = AttemptLog(attempt_log)
+
+    def close(self) -> None:
+        if self.log is not None:
+            self.log.close()
+
+    async def aclose(self) -> None:
+        if self.log is not None:
+            await asyncio.to_thread(self.log.close)
+
+
+def check_policy(policy: object) -> Policy:
+    if not isinstance(policy, Policy):
+        raise ConfigError(f"policy must be an onbudget.Policy, not {policy!r}.")
+    return policy
