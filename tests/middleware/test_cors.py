@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from onbudget import Middleware
 from onbudget.middleware import cors
-from onbudget.serve.wsgi.bridge import bridge
+from onbudget.serve.wsgi.bridge import Bridge
 from tests.middleware.asgi import Caller
 
 SHOP, ALLOWED = "https://shop.test", "access-control-allow-origin"
@@ -44,7 +44,7 @@ def on_flask():
     app = Flask(__name__)
     app.get("/")(lambda: "")
     CORS(app, origins=[SHOP], supports_credentials=True)
-    return bridge(app)
+    return Bridge(app)
 
 
 @pytest.mark.parametrize("answered_before", [True, False])

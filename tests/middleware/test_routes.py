@@ -11,7 +11,7 @@ from starlette.testclient import WebSocketDenialResponse
 
 import onbudget
 from onbudget import ConfigError, Middleware
-from onbudget.serve.wsgi.bridge import bridge
+from onbudget.serve.wsgi.bridge import Bridge
 from tests.middleware.asgi import Caller
 
 ONCE = {"POST /login": {"rate": 0.001, "burst": 1}}
@@ -38,7 +38,7 @@ def on_litestar():
 def on_flask():
     app = Flask(__name__)
     app.post("/login")(lambda: ("", 201))
-    return bridge(app)
+    return Bridge(app)
 
 
 @pytest.mark.filterwarnings("ignore:The `root_path` parameter")

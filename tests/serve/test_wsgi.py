@@ -12,7 +12,7 @@ import pytest
 
 import onbudget
 from onbudget.serve.wsgi import buffers as wsgi_buffers
-from onbudget.serve.wsgi.bridge import bridge
+from onbudget.serve.wsgi.bridge import Bridge
 from tests.conftest import eventually
 from tests.middleware.asgi import Caller
 from tests.serve.wire import Wire, ask, chunked, request, shared_server
@@ -198,7 +198,7 @@ def upload(app, *chunks):
 
 
 async def test_the_wait_for_a_body_is_not_taken_from_the_budget():
-    app = onbudget.Middleware(bridge(echo), budget=0.5, idempotency=False)
+    app = onbudget.Middleware(Bridge(echo), budget=0.5, idempotency=False)
     caller = await upload(app, (0, b"a"), (0.6, b"b"))
     assert (caller.status, caller.body) == (200, b"ab")
     assert float(caller.headers["budget-left"]) > 0
@@ -206,7 +206,7 @@ async def test_the_wait_for_a_body_is_not_taken_from_the_budget():
 
 async def test_the_wait_behind_a_large_upload_is_not_taken_from_the_budget(monkeypatch):
     monkeypatch.setattr(wsgi_buffers, "MAX_BODY", 0)
-    app = onbudget.Middleware(bridge(echo, 4), budget=0.5, idempotency=False, shedding=False)
+    app = onbudget.Middleware(Bridge(echo, 4), budget=0.5, idempotency=False, shedding=False)
     callers = await asyncio.gather(*[upload(app, (0, b"a"), (wait, b"b")) for wait in (0.7, 0.01)])
     assert [(caller.status, caller.body) for caller in callers] == [(200, b"ab")] * 2
 
@@ -220,7 +220,7 @@ async def test_a_stream_that_is_slow_to_begin_starts_without_its_first_chunk(kin
         release.wait(30)
         yield b"data: 1\n\n"
 
-    caller = Caller(onbudget.Middleware(bridge(events), budget=budget, idempotency=False))
+    caller = Caller(onbudget.Middleware(Bridge(events), budget=budget, idempotency=False))
     try:
         await asyncio.to_thread(eventually, lambda: caller.status == 200)
     finally:
@@ -236,7 +236,7 @@ async def test_endless_empty_chunks_stop_when_the_budget_ends():
         while not release.wait(0.05):
             yield b""
 
-    caller = Caller(onbudget.Middleware(bridge(silent), budget=0.1, idempotency=False))
+    caller = Caller(onbudget.Middleware(Bridge(silent), budget=0.1, idempotency=False))
     try:
         await asyncio.to_thread(eventually, lambda: caller.status)
         caller.leave()
@@ -248,6 +248,6 @@ async def test_endless_empty_chunks_stop_when_the_budget_ends():
 async def test_a_body_arrives_whole_when_the_buffers_are_full(monkeypatch):
     monkeypatch.setattr(wsgi_buffers, "MEMORY", 2)
     monkeypatch.setattr(wsgi_buffers, "DISK", 2)
-    app = bridge(echo)
+    app = Bridge(echo)
     assert (await upload(app, *[(0, b"%02d" % n) for n in range(5)])).body == b"0001020304"
     assert app._buffers.free == 4

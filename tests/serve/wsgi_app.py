@@ -9,7 +9,7 @@ import sys
 
 from flask import Flask, Response, request, send_file
 
-from onbudget.serve.wsgi.bridge import bridge
+from onbudget.serve.wsgi.bridge import Bridge
 
 flask = Flask(__name__)
 flask.config["MAX_CONTENT_LENGTH"] = 50 * 2**20
@@ -123,4 +123,4 @@ def both(environ, start_response):
 
 
 both.config = flask.config
-app = bridge(both, 2)
+app = Bridge(both, 2)

@@ -13,7 +13,7 @@ import typer
 from onbudget.errors import ConfigError
 
 if TYPE_CHECKING:
-    from onbudget.serve.service import Options, Service
+    from onbudget.serve.config import Options, Service
 
 EXAMPLE = "Example: onbudget serve orders:app --port 8080 --workers 4"
 
@@ -82,8 +82,8 @@ def serve(
     """Run an app under onbudget.toml, with no change to its code."""
     from onbudget.config.loading import DEFAULT_FILE
     from onbudget.serve.address import claim
+    from onbudget.serve.config import Options
     from onbudget.serve.log_setup import set_up_logging
-    from onbudget.serve.service import Options
     from onbudget.serve.supervisor import Supervisor
 
     if ssl_keyfile and not ssl_certfile:
@@ -139,7 +139,7 @@ def _read(
 ) -> "Service":
     """Read the files, at the start and again for each reload. A flag wins over a variable."""
     from onbudget.config.loading import load_if_present
-    from onbudget.serve.service import Service
+    from onbudget.serve.config import Service
 
     options = options.with_files()
     with _variables_from(env_file) as added:

@@ -10,8 +10,8 @@ from uvicorn.middleware.asgi2 import ASGI2Middleware
 from onbudget.errors import ConfigError
 from onbudget.middleware.asgi import App
 from onbudget.middleware.interfaces import interface_of, is_factory, takes, takes_anything
-from onbudget.serve.service import Options
-from onbudget.serve.wsgi.bridge import THREADS, bridge
+from onbudget.serve.config import Options
+from onbudget.serve.wsgi.bridge import THREADS, Bridge
 
 
 def import_app(options: Options) -> Any:
@@ -41,5 +41,5 @@ def adapt(app: Any, options: Options) -> App:
         case "asgi2":
             return cast(App, ASGI2Middleware(app))
         case "wsgi":
-            return bridge(app, options.threads or THREADS)
+            return Bridge(app, options.threads or THREADS)
     raise ConfigError(f"{name} is a {type(app).__name__}, and not an ASGI or WSGI app.")

@@ -10,7 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from onbudget.config.settings import ServerSettings
 from onbudget.middleware.asgi import Message, Send
 from onbudget.serve.framing import Framing
-from onbudget.serve.lingering import MAX_LINGER
+from onbudget.serve.transport import MAX_LINGER
 
 MIN_BODY_RATE = 1024
 """Bytes a second that a body must average, once it has had `read_timeout`."""

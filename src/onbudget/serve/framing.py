@@ -14,8 +14,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from onbudget.middleware.asgi import Header, header
 from onbudget.middleware.problems import problem_body
-from onbudget.serve.exchange import Exchange, ExpectingExchange, Http10Exchange
-from onbudget.serve.lingering import LingeringTransport
+from onbudget.serve.cycle import Exchange, ExpectingExchange, Http10Exchange
+from onbudget.serve.transport import LingeringTransport
 from onbudget.telemetry import logs
 
 MAX_HEAD = 64 * 1024

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from onbudget.errors import ConfigError
-from onbudget.serve.handover import Handover, MovableConnection
+from onbudget.serve.connection_queue import Handover, MovableConnection
 from onbudget.telemetry.logs import logger
 
 _MOST_IN_A_TURN = 4096

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from onbudget.errors import ConfigError
-from onbudget.serve.service import Service
+from onbudget.serve.config import Service
 from onbudget.telemetry.logs import logger
 
 _TRACE = 5  # uvicorn's level below DEBUG.

@@ -18,11 +18,11 @@ from queue import SimpleQueue
 
 from onbudget.errors import ConfigError
 from onbudget.serve import signals
-from onbudget.serve.child import CANNOT_START, Child, Sockets
+from onbudget.serve.config import Service
 from onbudget.serve.control import Order, Routine
-from onbudget.serve.custody import Custody
 from onbudget.serve.log_setup import set_up_logging
-from onbudget.serve.service import Service
+from onbudget.serve.process import CANNOT_START, Child, Sockets
+from onbudget.serve.shared_state import Custody
 from onbudget.telemetry.logs import logger
 
 MOST_WORKERS = 256

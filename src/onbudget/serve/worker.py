@@ -25,14 +25,14 @@ from onbudget.middleware.stack import GUARDED, Middleware
 from onbudget.serve import signals
 from onbudget.serve.address import url_of
 from onbudget.serve.apps import adapt, import_app
-from onbudget.serve.child import Sockets
+from onbudget.serve.config import CLEAN_UP, RETIRE_LIMIT, Service
 from onbudget.serve.connection import send_in_slices
+from onbudget.serve.connection_queue import Handover, MovableConnection
 from onbudget.serve.control import SERVING, Control, Order, Routine
-from onbudget.serve.exchange import Exchange
-from onbudget.serve.handover import Handover, MovableConnection
+from onbudget.serve.cycle import Exchange
 from onbudget.serve.listener import Listener
-from onbudget.serve.pools import Pools
-from onbudget.serve.service import CLEAN_UP, RETIRE_LIMIT, Service
+from onbudget.serve.process import Sockets
+from onbudget.serve.watchdog import Pools
 from onbudget.serve.wsgi.bridge import Bridge
 from onbudget.telemetry import metrics
 from onbudget.telemetry.logs import logger

@@ -15,7 +15,7 @@ from onbudget.middleware.asgi import Receive, Scope, Send
 from onbudget.middleware.budget.budget import Budget
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.idempotency.refusals import Refusal
-from onbudget.serve.executor import Executor
+from onbudget.serve.thread_pool import Executor
 from onbudget.serve.wsgi.buffers import MAX_BODY, Buffers
 from onbudget.serve.wsgi.files import FileWrapper
 from onbudget.serve.wsgi.input import CallerGone, Input
@@ -25,14 +25,10 @@ THREADS = 40
 _UNPREFIXED = {b"content-length": "CONTENT_LENGTH", b"content-type": "CONTENT_TYPE"}
 
 
-def bridge(wsgi_app: Any, size: int = THREADS) -> "Bridge":
-    return Bridge(wsgi_app, size)
-
-
 class Bridge:
     """An ASGI app that runs a WSGI app in a pool of `size` threads."""
 
-    def __init__(self, wsgi_app: Any, size: int) -> None:
+    def __init__(self, wsgi_app: Any, size: int = THREADS) -> None:
         self._app = wsgi_app
         self.threads = Executor(size, "WSGI")
         self._buffers = Buffers()

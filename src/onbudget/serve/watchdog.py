@@ -13,7 +13,7 @@ from onbudget.config.settings import RequestSettings
 from onbudget.deadlines.scope import request_deadline
 from onbudget.deadlines.timers import clock
 from onbudget.middleware.budget.budget import unanswered
-from onbudget.serve.executor import Executor, Full
+from onbudget.serve.thread_pool import Executor, Full
 from onbudget.serve.wsgi.bridge import Bridge
 
 T = TypeVar("T")

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from onbudget.errors import ConfigError
 from onbudget.middleware.storage import sharing
 from onbudget.serve import signals
+from onbudget.serve.config import CLEAN_UP, RETIRE_LIMIT, Service
 from onbudget.serve.control import SERVING, Control, Order
-from onbudget.serve.custody import Custody
 from onbudget.serve.log_setup import set_up_logging
-from onbudget.serve.service import CLEAN_UP, RETIRE_LIMIT, Service
+from onbudget.serve.shared_state import Custody
 from onbudget.telemetry.logs import logger
 
 CANNOT_START = 2
