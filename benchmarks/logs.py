@@ -65,14 +65,14 @@ def measure(path):
 
 
 def draw(log, path):
-    from onbudget.planner.logs.advice import advise
-    from onbudget.planner.logs.log import read_traffic
+    from onbudget.planner.logs.planning import plan_traffic
+    from onbudget.planner.logs.traffic import read_traffic
     from onbudget.planner.report.charts import picture
     from onbudget.planner.slo import parse_slo
 
     write_log(log, "csv", 20_000)
     EXAMPLE.write_bytes(gzip.compress(log.read_bytes(), mtime=0))
-    advice = advise(read_traffic([str(EXAMPLE)]), parse_slo("success=99.5%,p90=150ms,p99=2s"))
+    advice = plan_traffic(read_traffic([str(EXAMPLE)]), parse_slo("success=99.5%,p90=150ms,p99=2s"))
     path.write_text(picture(advice, with_trade_off=False), "utf-8")
 
 

@@ -23,12 +23,16 @@ from onbudget.lab import faultserver
 from onbudget.lab.load import allow_many_sockets, open_loop, steady
 from onbudget.lab.processes import Server
 from onbudget.lab.raw_client import RawClient
-from onbudget.planner.scenario import Fate
+from onbudget.planner.scenario import SimulatedAttempt
 
 RATE, BEFORE, DOWN, AFTER = 200, 3, 10, 7
 MOST_ATTEMPTS, LONGEST_RECOVERY = 1.1, 6
-HEALTHY = Fate(0.01)
-FAILURES = {"503": Fate(0, status=503), "broken": Fate(0, error=True), "hang": Fate(600)}
+HEALTHY = SimulatedAttempt(0.01)
+FAILURES = {
+    "503": SimulatedAttempt(0, status=503),
+    "broken": SimulatedAttempt(0, error=True),
+    "hang": SimulatedAttempt(600),
+}
 
 
 def relay():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onbudget.lab.sampling import stratify
-from onbudget.planner.scenario import Fate, Fault, LogNormal, Request, Scenario
+from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario, SimulatedAttempt
 
 TWO_KINDS = Scenario((Request("quick", 0.75, 0.25), Request("slow", 0.25, 1)), (Fault(0.1, 2),))
 
@@ -41,12 +41,12 @@ def test_faults_strike_independently():
     faults = Fault(0.5, delay=1), Fault(0.2, error=True), Fault(0.1, status=503)
     hands = stratify(Scenario((Request("all", 1, 0.5),), faults), 1000, 1, random.Random(1))
     assert Counter(hand[0] for hand in hands) == {
-        Fate(0.5): 360,
-        Fate(1.5): 360,
-        Fate(0, error=True): 100,
-        Fate(1, error=True): 100,
-        Fate(0, status=503): 40,
-        Fate(1, status=503): 40,
+        SimulatedAttempt(0.5): 360,
+        SimulatedAttempt(1.5): 360,
+        SimulatedAttempt(0, error=True): 100,
+        SimulatedAttempt(1, error=True): 100,
+        SimulatedAttempt(0, status=503): 40,
+        SimulatedAttempt(1, status=503): 40,
     }
 
 

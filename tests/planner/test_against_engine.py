@@ -13,7 +13,7 @@ import pytest
 import onbudget
 from onbudget.http.semantics import retried_status
 from onbudget.planner import Slo, evaluation, plan
-from onbudget.planner.paths import FINE
+from onbudget.planner.outcome_table import FINE
 from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario
 from tests.planner.worlds import random_scenario
 

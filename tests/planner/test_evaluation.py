@@ -7,7 +7,7 @@ import pytest
 from onbudget import ConfigError
 from onbudget.planner import Slo, build_scenario, plan
 from onbudget.planner.model import Ending, Kind, Model
-from onbudget.planner.planning import judge_ladder
+from onbudget.planner.planning import evaluate_ladder
 from tests.planner.worlds import QUICK_AND_SLOW
 
 
@@ -68,7 +68,7 @@ def test_jitter_is_within_its_stated_bound():
 
 def test_what_never_answers_is_cut_at_every_rung():
     hanging = Kind("hangs", 1, np.array([0.01]), np.array([0.5]), np.array([Ending.GOOD]))
-    judged = judge_ladder(Model([hanging]), Slo(), [0.1, 0.2])
+    judged = evaluate_ladder(Model([hanging]), Slo(), [0.1, 0.2])
     assert (judged.success, judged.attempts_per_call, judged.percentiles[95]) == (0.75, 1.5, 0.3)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from onbudget import ConfigError
 from onbudget.planner import Slo, load_scenario
-from onbudget.planner.scenario import Fate, Fault, LogNormal, Request, Scenario
+from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario, SimulatedAttempt
 from onbudget.planner.slo import parse_slo, percent
 
 ONE = '[[requests]]\nlatency = "20ms"\n'
@@ -71,9 +71,9 @@ def test_an_slo_reads_back_as_it_is_written():
 def test_delays_add_up_and_an_error_strikes_before_the_work():
     request, rng = Request("any", 1, 0.5), random.Random(0)
     delays = (Fault(1, delay=1), Fault(1, delay=2), Fault(0, error=True))
-    assert Scenario((request,), delays).draw_attempt(request, rng) == Fate(3.5)
+    assert Scenario((request,), delays).draw_attempt(request, rng) == SimulatedAttempt(3.5)
     failing = Scenario((request,), (Fault(1, status=503), *delays, Fault(1, error=True)))
-    assert failing.draw_attempt(request, rng) == Fate(3, status=503)
+    assert failing.draw_attempt(request, rng) == SimulatedAttempt(3, status=503)
 
 
 def test_draws_follow_the_shares_and_the_log_normal():

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from onbudget.planner import Slo, build_scenario, plan
 from onbudget.planner.evaluation import evaluate, shortfalls
+from onbudget.planner.evaluators import walk
 from onbudget.planner.model import Kind, Model, model_of
-from onbudget.planner.paths import FINE, Table
+from onbudget.planner.outcome_table import FINE, Table
 from onbudget.planner.planning import find_plan
-from onbudget.planner.walks import walk
 from tests.planner.worlds import EXAMPLES, QUICK_AND_SLOW, random_scenario
 
 

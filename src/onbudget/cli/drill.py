@@ -33,7 +33,7 @@ def drill(
     from onbudget.lab.drill import count_calls, run_drill
     from onbudget.lab.processes import run_interruptibly
     from onbudget.lab.report import progress_bar, sections
-    from onbudget.planner.report.explanation import ladder
+    from onbudget.planner.report.plan import format_ladder
     from onbudget.planner.slo import parse_slo, parse_timeouts, read_time
     from onbudget.terminal import show
 
@@ -47,7 +47,7 @@ def drill(
         hedge=hedge,
     )
     with progress_bar(Console(stderr=True)) as progress:
-        bar = progress.add_task(f"{calls:,} calls under {ladder(plan)}", total=calls)
+        bar = progress.add_task(f"{calls:,} calls under {format_ladder(plan)}", total=calls)
         result = run_interruptibly(
             run_drill(scenario, plan, rate, seconds, seed, lambda _: progress.advance(bar))
         )

@@ -66,9 +66,9 @@ def plan(
         print(json.dumps(result.as_json())) if as_json else show(sections(result))
         raise typer.Exit(0 if result.feasible else 1)
 
-    from onbudget.planner.logs.advice import advise
-    from onbudget.planner.logs.log import read_traffic
-    from onbudget.planner.logs.readers.source import Reading
+    from onbudget.planner.logs.parsing.log_file import Reading
+    from onbudget.planner.logs.planning import plan_traffic
+    from onbudget.planner.logs.traffic import read_traffic
     from onbudget.planner.report import advice as report
 
     pause = read_time(backoff or 0, "--backoff")
@@ -79,7 +79,7 @@ def plan(
             raise ConfigError(f"--html {html} would overwrite a file that is read. Name another.")
     with report.progress_bar(files) as progress:
         traffic = read_traffic(files, Reading(column, unit, key, progress))
-    advice = advise(
+    advice = plan_traffic(
         traffic if route is None else traffic.on_route(route), goal, ladder, hedge, pause
     )
     if html is not None:

@@ -11,15 +11,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from onbudget.client.httpx import AsyncClient
 from onbudget.durations import format_duration
 from onbudget.errors import ConfigError
-from onbudget.lab import faultserver, intervals
-from onbudget.lab.intervals import Estimate
+from onbudget.lab import faultserver
 from onbudget.lab.load import CallResult, allow_many_sockets, open_loop, percentile, steady
 from onbudget.lab.processes import Server
 from onbudget.lab.raw_client import RawClient
 from onbudget.lab.sampling import AttemptOutcomes, stratify
-from onbudget.planner.evaluation import Figures, Line, Verdict, ms
+from onbudget.planner import confidence
+from onbudget.planner.confidence import Interval
+from onbudget.planner.evaluation import Evaluation, Figures, Objective, ms
 from onbudget.planner.model import HEADROOMS, SLACK
-from onbudget.planner.scenario import Fate, Scenario
+from onbudget.planner.scenario import Scenario, SimulatedAttempt
 
 MAX_RATE = 2000
 MAX_CALLS = 200_000
@@ -43,7 +44,7 @@ class Finding(NamedTuple):
     name: str
     wanted: float | None
     predicted: float
-    measured: Estimate
+    measured: Interval
     verdict: Literal["met", "unproven", "missed"] | None
 
 
@@ -51,7 +52,7 @@ class Finding(NamedTuple):
 class Drill:
     """`lateness` is how long after it was due the load generator started a call, at p99."""
 
-    predicted: Verdict
+    predicted: Evaluation
     measured: Figures
     findings: tuple[Finding, ...]
     calls: int
@@ -76,7 +77,7 @@ class Drill:
             "passed": self.passed,
             "predicted": self.predicted.as_json(),
             "measured": self.measured.as_json(),
-            "confidence": intervals.CONFIDENCE,
+            "confidence": confidence.CONFIDENCE,
             "intervals": intervals_of,
             "verdicts": {each.name: each.verdict for each in self.findings if each.verdict},
             "calls": self.calls,
@@ -97,7 +98,7 @@ def count_calls(rate: float, duration: float) -> int:
 
 async def run_drill(
     scenario: Scenario,
-    predicted: Verdict,
+    predicted: Evaluation,
     rate: float,
     duration: float,
     seed: int | None = None,
@@ -123,7 +124,9 @@ async def take_sample(
     with Server(faultserver.__name__) as server:
         await server.ready()
         # The first call imports half of the HTTP library, which is no part of what is measured.
-        await open_loop(lambda _: get(server.url, faultserver.announce("first", [Fate(0)])), [0])
+        await open_loop(
+            lambda _: get(server.url, faultserver.announce("first", [SimulatedAttempt(0)])), [0]
+        )
         gc.freeze()  # Nor is a collection that walks through all that this process has loaded.
         try:
             outcomes = await open_loop(
@@ -138,12 +141,12 @@ async def take_sample(
     return Sample(outcomes, [seen.get(str(number), 0) for number in range(len(hands))])
 
 
-def compare_with_slo(predicted: Verdict, sample: Sample) -> Drill:
+def compare_with_slo(predicted: Evaluation, sample: Sample) -> Drill:
     outcomes = sample.outcomes
     seconds = [outcome.seconds for outcome in outcomes]
-    success = intervals.of_share(sum(each.result == 200 for each in outcomes), len(outcomes))
-    times = {rank: intervals.of_percentile(seconds, rank) for rank in predicted.percentiles}
-    attempts = intervals.of_mean(sample.attempts)
+    success = confidence.share_interval(sum(each.result == 200 for each in outcomes), len(outcomes))
+    times = {rank: confidence.percentile_interval(seconds, rank) for rank in predicted.percentiles}
+    attempts = confidence.mean_interval(sample.attempts)
     lines = {line.name: line for line in predicted.lines}
 
     figures = [("success", predicted.success, success)]
@@ -152,7 +155,7 @@ def compare_with_slo(predicted: Verdict, sample: Sample) -> Drill:
         # A call that is cut at its budget ends just after it, by as much as any timer is late.
         longest, late = max(seconds), max(outcome.late for outcome in outcomes)
         own = (longest - SLACK - late) / (1 + HEADROOMS[0])
-        figures.append(("budget", predicted.worst_case, Estimate(longest, own, own)))
+        figures.append(("budget", predicted.worst_case, Interval(longest, own, own)))
     figures.append(("attempts_per_call", predicted.attempts_per_call, attempts))
     return Drill(
         predicted,
@@ -163,7 +166,7 @@ def compare_with_slo(predicted: Verdict, sample: Sample) -> Drill:
     )
 
 
-def _finding(name: str, predicted: float, measured: Estimate, line: Line | None) -> Finding:
+def _finding(name: str, predicted: float, measured: Interval, line: Objective | None) -> Finding:
     """Where the interval lies on one side of the line, it decides. Otherwise the prediction does,
     so that chance does not fail a good ladder, nor a short drill pass a bad one. But a prediction
     that the sample refutes cannot excuse a figure that misses."""

@@ -13,21 +13,21 @@ from typing import cast
 import httptools
 
 from onbudget.lab.raw_client import LOOPBACK
-from onbudget.planner.scenario import Fate
+from onbudget.planner.scenario import SimulatedAttempt
 
 HEADER = "Drill-Call"
 
 
-def announce(name: object, hand: Sequence[Fate]) -> dict[str, str]:
+def announce(name: object, hand: Sequence[SimulatedAttempt]) -> dict[str, str]:
     """The headers for every attempt of one call."""
     return {HEADER: json.dumps([str(name), hand])}
 
 
 class Attempts(Counter[str]):
-    def fate(self, name: str, hand: Sequence[tuple[float, bool, int]]) -> Fate:
+    def fate(self, name: str, hand: Sequence[tuple[float, bool, int]]) -> SimulatedAttempt:
         """Count an attempt. One beyond the hand meets the same as the last."""
         self[name] += 1
-        return Fate(*hand[min(self[name], len(hand)) - 1])
+        return SimulatedAttempt(*hand[min(self[name], len(hand)) - 1])
 
 
 class _Connection(asyncio.Protocol):

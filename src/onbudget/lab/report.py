@@ -9,8 +9,8 @@ from rich.text import Text
 
 from onbudget.durations import format_duration
 from onbudget.lab.drill import Drill, Finding
-from onbudget.lab.intervals import CONFIDENCE
-from onbudget.planner.report import explanation
+from onbudget.planner.confidence import CONFIDENCE
+from onbudget.planner.report.plan import format_ladder
 from onbudget.planner.slo import percent
 from onbudget.terminal import table
 
@@ -35,7 +35,7 @@ def progress_bar(console: Console) -> Progress:
 
 def sections(drill: Drill) -> Iterator[RenderableType]:
     policy = drill.predicted.policy
-    subject = f"The {'hedged ' if policy.hedge else ''}ladder {explanation.ladder(drill.predicted)}"
+    subject = f"The {'hedged ' if policy.hedge else ''}ladder {format_ladder(drill.predicted)}"
     outcome = f"missed {', '.join(drill.missed)}" if drill.missed else "passed"
     if not drill.predicted.lines:
         outcome = "had no SLO to meet"

@@ -10,9 +10,9 @@ import random
 from dataclasses import replace
 from typing import TypeAlias
 
-from onbudget.planner.scenario import Fate, Fault, Request, Scenario
+from onbudget.planner.scenario import Fault, Request, Scenario, SimulatedAttempt
 
-AttemptOutcomes: TypeAlias = list[Fate]
+AttemptOutcomes: TypeAlias = list[SimulatedAttempt]
 """What each attempt of one call meets."""
 
 

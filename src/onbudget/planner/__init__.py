@@ -6,7 +6,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from onbudget.durations import Duration
-from onbudget.planner.scenario import Scenario, Source, build_scenario, load_scenario, scenario_of
+from onbudget.planner.scenario import (
+    Scenario,
+    ScenarioLike,
+    build_scenario,
+    load_scenario,
+    scenario_of,
+)
 from onbudget.planner.slo import Slo, parse_slo
 
 if TYPE_CHECKING:
@@ -16,7 +22,7 @@ __all__ = ["Scenario", "Slo", "build_scenario", "load_scenario", "plan"]
 
 
 def plan(
-    scenario: Source,
+    scenario: ScenarioLike,
     *,
     slo: Slo | str | None = None,
     timeouts: Iterable[Duration] | None = None,
@@ -32,11 +38,11 @@ def plan(
     """
     # Imported here, so that injecting a scenario's faults does not load NumPy.
     from onbudget.planner.model import model_of
-    from onbudget.planner.planning import find_plan, judge_ladder
+    from onbudget.planner.planning import evaluate_ladder, find_plan
 
     scenario = scenario_of(scenario)
     if not isinstance(slo, Slo):
         slo = scenario.slo if slo is None else parse_slo(slo, "slo")
     if timeouts is None:
         return find_plan(model_of(scenario), slo, hedge)
-    return judge_ladder(model_of(scenario), slo, timeouts, hedge)
+    return evaluate_ladder(model_of(scenario), slo, timeouts, hedge)

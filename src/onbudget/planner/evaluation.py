@@ -9,10 +9,10 @@ import numpy as np
 
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
+from onbudget.planner.evaluators import walk
 from onbudget.planner.model import Floats, Model
-from onbudget.planner.paths import FINE, MS, SECOND, Table, Walk, microseconds
+from onbudget.planner.outcome_table import FINE, MS, SECOND, Table, Walk, microseconds
 from onbudget.planner.slo import Slo
-from onbudget.planner.walks import walk
 from onbudget.retries.policy import Policy
 
 EPSILON = 1e-11
@@ -36,7 +36,7 @@ class Figures:
         }
 
 
-class Line(NamedTuple):
+class Objective(NamedTuple):
     """One line of an SLO. `success` is a share; the others are in seconds."""
 
     name: str
@@ -46,7 +46,7 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict(Figures):
+class Evaluation(Figures):
     """What `policy` gives, and whether that meets the SLO.
 
     Args:
@@ -56,7 +56,7 @@ class Verdict(Figures):
     """
 
     policy: Policy
-    lines: tuple[Line, ...]
+    lines: tuple[Objective, ...]
     reached: tuple[float, ...]
     kinds: tuple[Figures, ...]
     error: tuple[float, float]
@@ -98,7 +98,7 @@ def worst_case(policy: Policy) -> float:
     return round(min(sum(policy.timeouts or ()) + pauses, policy.call_limit), 6)
 
 
-def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -> Verdict:
+def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -> Evaluation:
     """Judge a policy that `policy_for` made."""
     paths = _walk(model, policy)
     shares = paths.table.shares[:, 0]
@@ -109,12 +109,12 @@ def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -
 
     lines = []
     if slo.success is not None:
-        lines.append(Line("success", slo.success, success, success >= slo.success - EPSILON))
+        lines.append(Objective("success", slo.success, success, success >= slo.success - EPSILON))
     for rank, limit in slo.percentiles.items():
-        lines.append(Line(f"p{rank:g}", limit, times[rank], times[rank] <= limit + EPSILON))
+        lines.append(Objective(f"p{rank:g}", limit, times[rank], times[rank] <= limit + EPSILON))
     if slo.budget is not None:
         worst = worst_case(policy)
-        lines.append(Line("budget", slo.budget, worst, worst <= slo.budget + EPSILON))
+        lines.append(Objective("budget", slo.budget, worst, worst <= slo.budget + EPSILON))
 
     kinds = []
     if by_kind:
@@ -130,7 +130,7 @@ def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -
     )
     steps = tuple(map(_tidy, reached @ shares))
     attempts = _tidy(reached.sum(axis=0) @ shares)
-    return Verdict(success, attempts, times, policy, tuple(lines), steps, tuple(kinds), error)
+    return Evaluation(success, attempts, times, policy, tuple(lines), steps, tuple(kinds), error)
 
 
 def meets(model: Model, policy: Policy, slo: Slo) -> bool:

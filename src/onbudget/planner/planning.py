@@ -10,7 +10,7 @@ import numpy as np
 
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
-from onbudget.planner.evaluation import Verdict, evaluate, meets, ms, policy_for
+from onbudget.planner.evaluation import Evaluation, evaluate, meets, ms, policy_for
 from onbudget.planner.model import HEADROOMS, Kind, Model
 from onbudget.planner.search import Ladder, Search
 from onbudget.planner.slo import LONGEST, Slo
@@ -35,7 +35,7 @@ _LIMITS = sorted(
 
 
 @dataclass(frozen=True)
-class Plan(Verdict):
+class Plan(Evaluation):
     """The verdict on the ladder to use, and its context.
 
     Args:
@@ -52,7 +52,7 @@ class Plan(Verdict):
     searched: bool
     headroom: float | None
     outage_attempts: float
-    alternatives: Mapping[str, Verdict]
+    alternatives: Mapping[str, Evaluation]
     nearest: Slo | None
 
     @property
@@ -79,7 +79,9 @@ class Plan(Verdict):
         }
 
 
-def judge_ladder(model: Model, slo: Slo, timeouts: Iterable[Duration], hedge: bool = False) -> Plan:
+def evaluate_ladder(
+    model: Model, slo: Slo, timeouts: Iterable[Duration], hedge: bool = False
+) -> Plan:
     policy = policy_for(model, timeouts, slo, hedge)
     rungs = policy.timeouts or ()
     if len(rungs) > (most := MAX_GIVEN_HEDGED if hedge else MAX_GIVEN_RUNGS):
@@ -171,7 +173,7 @@ def _plan(model: Model, slo: Slo, policy: Policy, aim: Slo) -> Plan:
     )
 
 
-def _retries_per_success(verdict: Verdict) -> float:
+def _retries_per_success(verdict: Evaluation) -> float:
     # With no successes, no quota would help.
     return (verdict.attempts_per_call - 1) / verdict.success if verdict.success else 0.0
 

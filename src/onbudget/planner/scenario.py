@@ -53,7 +53,7 @@ class Fault:
     status: int | None = None
 
 
-class Fate(NamedTuple):
+class SimulatedAttempt(NamedTuple):
     """What one attempt meets: after `seconds` its connection breaks, or it gets `status`."""
 
     seconds: float
@@ -72,24 +72,24 @@ class Scenario:
         """The kind of one call."""
         return rng.choices(self.requests, [request.share for request in self.requests])[0]
 
-    def draw_attempt(self, request: Request, rng: random.Random) -> Fate:
+    def draw_attempt(self, request: Request, rng: random.Random) -> SimulatedAttempt:
         """Delays add up. The first error or status listed strikes after them, before the work."""
         struck = [fault for fault in self.faults if rng.random() < fault.rate]
         delay = sum((fault.delay for fault in struck), 0.0)
         for fault in struck:
             if fault.error or fault.status:
-                return Fate(delay, fault.error, fault.status or 200)
+                return SimulatedAttempt(delay, fault.error, fault.status or 200)
         work = request.latency
         if isinstance(work, LogNormal):
             work = rng.lognormvariate(math.log(work.median), work.sigma)
-        return Fate(delay + work)
+        return SimulatedAttempt(delay + work)
 
 
-Source: TypeAlias = Scenario | Mapping[str, Any] | str | os.PathLike[str]
+ScenarioLike: TypeAlias = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 """A scenario, a table in the shape of its file, or the path of that."""
 
 
-def scenario_of(source: Source) -> Scenario:
+def scenario_of(source: ScenarioLike) -> Scenario:
     if isinstance(source, Scenario):
         return source
     return build_scenario(source) if isinstance(source, Mapping) else load_scenario(source)

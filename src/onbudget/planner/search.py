@@ -15,10 +15,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from onbudget.planner.evaluation import EPSILON, shortfalls
+from onbudget.planner.evaluators import walk
 from onbudget.planner.model import HEADROOMS, SLACK, Ending, Flags, Floats, Ints, Model
-from onbudget.planner.paths import COARSE, MS, Table, microseconds
+from onbudget.planner.outcome_table import COARSE, MS, Table, microseconds
 from onbudget.planner.slo import LONGEST, Slo
-from onbudget.planner.walks import walk
 
 MAX_RUNGS = 5
 EFFORT = 120_000

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from onbudget import planner
 from onbudget.durations import Duration, to_seconds
-from onbudget.planner.scenario import Source, scenario_of
+from onbudget.planner.scenario import ScenarioLike, scenario_of
 from onbudget.testing.clock import virtual_time
 from onbudget.testing.faults import FaultyApp, FaultyTransport, inject
 
@@ -17,7 +17,7 @@ __all__ = ["FaultyApp", "FaultyTransport", "drill", "inject", "virtual_time"]
 
 
 def drill(
-    scenario: Source,
+    scenario: ScenarioLike,
     *,
     timeouts: Iterable[Duration] | None = None,
     hedge: bool = False,

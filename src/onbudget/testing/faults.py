@@ -15,7 +15,7 @@ from onbudget.client.current import current_attempt
 from onbudget.errors import ConfigError
 from onbudget.http.semantics import KEY_HEADER
 from onbudget.middleware.asgi import App, Receive, Scope, Send, header
-from onbudget.planner.scenario import Fate, Source, scenario_of
+from onbudget.planner.scenario import ScenarioLike, SimulatedAttempt, scenario_of
 from onbudget.retries.dependency import Origins
 
 Handler: TypeAlias = Callable[[httpx2.Request], Any]
@@ -27,13 +27,13 @@ _BROKEN = "The scenario broke this connection."
 class _Faults:
     """`attempts` counts what has arrived."""
 
-    def __init__(self, scenario: Source, seed: int | None) -> None:
+    def __init__(self, scenario: ScenarioLike, seed: int | None) -> None:
         self.attempts = 0
         self._rng = random.Random(seed)
         self._scenario = scenario_of(scenario)
         self._kind = lru_cache(maxsize=10_000)(lambda _: self._scenario.draw_request(self._rng))
 
-    def _fate(self, request: Hashable) -> Fate:
+    def _fate(self, request: Hashable) -> SimulatedAttempt:
         """A call keeps its kind. If it is not onbudget's, only its request can tell it apart."""
         self.attempts += 1
         in_flight = current_attempt.get()
@@ -51,7 +51,9 @@ class FaultyTransport(_Faults, httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         seed: The same seed gives the same faults. `None` gives others each time.
     """
 
-    def __init__(self, scenario: Source, answer: Answer = None, *, seed: int | None = 0) -> None:
+    def __init__(
+        self, scenario: ScenarioLike, answer: Answer = None, *, seed: int | None = 0
+    ) -> None:
         super().__init__(scenario, seed)
         answer = answer or (lambda request: httpx2.Response(200))
         self._answer: Any = httpx2.MockTransport(answer) if callable(answer) else answer
@@ -91,7 +93,7 @@ class FaultyTransport(_Faults, httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 @contextmanager
 def inject(
     client: httpx2.Client | httpx2.AsyncClient,
-    scenario: Source,
+    scenario: ScenarioLike,
     answer: Answer = None,
     *,
     seed: int | None = 0,
@@ -114,7 +116,7 @@ def inject(
 class FaultyApp(_Faults):
     """An ASGI app behind a scenario's latency and faults, to stand in for a bad dependency."""
 
-    def __init__(self, app: App, scenario: Source, *, seed: int | None = 0) -> None:
+    def __init__(self, app: App, scenario: ScenarioLike, *, seed: int | None = 0) -> None:
         super().__init__(scenario, seed)
         self.app = app
 

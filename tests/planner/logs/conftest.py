@@ -1,7 +1,7 @@
 import pytest
 
-from onbudget.planner.logs.log import read_traffic
-from onbudget.planner.logs.readers.source import Reading
+from onbudget.planner.logs.parsing.log_file import Reading
+from onbudget.planner.logs.traffic import read_traffic
 
 
 @pytest.fixture

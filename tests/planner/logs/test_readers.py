@@ -7,10 +7,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs import log
-from onbudget.planner.logs.log import read_traffic
-from onbudget.planner.logs.readers import json_stream, source
-from onbudget.planner.logs.readers.row import ANSWERED, CUT, FAILED, LEFT, time_of
+from onbudget.planner.logs import traffic as log
+from onbudget.planner.logs.parsing import json_stream
+from onbudget.planner.logs.parsing import log_file as source
+from onbudget.planner.logs.parsing.row import ANSWERED, CUT, FAILED, LEFT, time_of
+from onbudget.planner.logs.traffic import read_traffic
 from tests.planner.logs.samples import ALB, COMBINED, ENVOY, HAPROXY, JMETER, SAMPLES, START, lines
 
 EXPECTED = (3, 1, 250, 1500, 1500)

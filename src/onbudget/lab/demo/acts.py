@@ -18,7 +18,7 @@ from onbudget.lab.drill import Drill, run_drill
 from onbudget.lab.load import CallResult, allow_many_sockets, open_loop, percentile, steady
 from onbudget.lab.sampling import AttemptOutcomes, stratify
 from onbudget.planner.evaluation import ms
-from onbudget.planner.scenario import Fate, Fault, Request, Scenario
+from onbudget.planner.scenario import Fault, Request, Scenario, SimulatedAttempt
 from onbudget.planner.slo import parse_slo
 
 # What orders.py sets.
@@ -80,7 +80,7 @@ async def errors(sides: Sides) -> Scene:
 
 async def outage(sides: Sides) -> Scene:
     rate, down, up = 160, 3, 1.5
-    hands = [[Fate(0, status=503)]] * (rate * down) + [[]] * round(rate * up)
+    hands = [[SimulatedAttempt(0, status=503)]] * (rate * down) + [[]] * round(rate * up)
 
     async def play(side: Deployment) -> Figures:
         outcomes = await _send(side, "outage", hands, steady(rate, down + up))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onbudget.planner.logs.bins import Bins
-from onbudget.planner.logs.confidence import Z2, at_most
+from onbudget.planner.confidence import Z2, upper_bound
+from onbudget.planner.logs.binning import Bins
 from onbudget.planner.model import Floats, Ints
 
 SAMPLE = 2000
@@ -70,7 +70,7 @@ def _tilt(groups: _Groups, bins: int) -> Floats:
     """Weights that raise the share of requests that never beat each bin to its upper bound."""
     counts = np.bincount(groups.best, groups.requests, bins)
     filled = np.flatnonzero(counts)
-    worse = at_most(counts[filled][::-1].cumsum()[::-1] / counts.sum(), counts.sum())
+    worse = upper_bound(counts[filled][::-1].cumsum()[::-1] / counts.sum(), counts.sum())
     factors = np.ones(bins)
     factors[filled] = -np.diff(worse, append=0) * counts.sum() / counts[filled]
     return factors[groups.best]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from onbudget.http.paths import fold_ids
-from onbudget.planner.logs.readers.table import squash
+from onbudget.planner.logs.parsing.records import squash
 
 MAX_ROUTES = 2000
 MOST_NAMES = 200

@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.progress import DownloadColumn, Progress
 from rich.text import Text
 
-from onbudget.planner.logs.advice import Advice
+from onbudget.planner.logs.planning import Advice
 from onbudget.planner.report import wording
 from onbudget.planner.report.plan import remarks, to_paste
 from onbudget.terminal import table

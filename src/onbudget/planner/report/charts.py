@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from onbudget.durations import format_duration
+from onbudget.planner.confidence import trials_needed
 from onbudget.planner.evaluation import evaluate
-from onbudget.planner.logs.advice import Advice
-from onbudget.planner.logs.confidence import trials_needed
-from onbudget.planner.logs.readers.row import ANSWERED
+from onbudget.planner.logs.parsing.row import ANSWERED
+from onbudget.planner.logs.planning import Advice
 from onbudget.planner.slo import Slo
 
 BEFORE, CAUTIOUS, HOPEFUL, RUNG, BAD = "#8a94a3", "#1d5fd1", "#14966b", "#b45309", "#d23f3f"

@@ -4,8 +4,9 @@ import os
 from importlib.resources import files
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.advice import Advice
-from onbudget.planner.report import explanation, wording
+from onbudget.planner.logs.planning import Advice
+from onbudget.planner.report import plan as explanation
+from onbudget.planner.report import wording
 
 try:
     import jinja2

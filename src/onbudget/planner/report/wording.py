@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from onbudget.durations import format_duration
-from onbudget.planner.evaluation import Verdict
-from onbudget.planner.logs.advice import WELL_EXPLAINED, Advice, answer_times
-from onbudget.planner.logs.confidence import at_least
-from onbudget.planner.logs.log import Observed
+from onbudget.planner.confidence import lower_bound
+from onbudget.planner.evaluation import Evaluation
+from onbudget.planner.logs.planning import WELL_EXPLAINED, Advice, answer_times
 from onbudget.planner.logs.routes import UNNAMED
+from onbudget.planner.logs.traffic import Observed
 from onbudget.planner.planning import Plan
-from onbudget.planner.report import explanation
+from onbudget.planner.report import plan as explanation
 from onbudget.planner.slo import percent
 
 
@@ -37,7 +37,7 @@ def headline(advice: Advice) -> str:
     if plan is None or hopeful is None:
         requests, failures = advice.observed[:2]
         return f"{requests:,} requests, of which {failures:,} failed. Give --slo to get a ladder."
-    ladder = f"{'hedged ' if plan.policy.hedge else ''}ladder {explanation.ladder(plan)}"
+    ladder = f"{'hedged ' if plan.policy.hedge else ''}ladder {explanation.format_ladder(plan)}"
     if not plan.lines:
         return f"The {ladder} gives at least {_success(plan.success)} success."
     if advice.holds:
@@ -62,7 +62,7 @@ def routes(advice: Advice) -> Grid:
     return Grid(grid.titles[:width], [each[:width] for each in rows])
 
 
-def readings(advice: Advice, plan: Plan, hopeful: Verdict) -> Grid:
+def readings(advice: Advice, plan: Plan, hopeful: Evaluation) -> Grid:
     verdicts = advice.steps[0].cautious, plan, hopeful
     lines = {line.name: line for line in plan.lines}
     hoped = {line.name: line.met for line in hopeful.lines}
@@ -74,7 +74,7 @@ def readings(advice: Advice, plan: Plan, hopeful: Verdict) -> Grid:
         state = "met" if lines[name].met else "unproven" if hoped[name] else "missed"
         return [name, wanted, *figures, state]
 
-    once = at_least(verdicts[0].success, advice.evidence.calls)
+    once = lower_bound(verdicts[0].success, advice.evidence.calls)
     rows = [row("success", [_success(share) for share in (once, plan.success, hopeful.success)])]
     for rank in plan.percentiles:
         rows.append(row(f"p{rank:g}", [format_duration(v.percentiles[rank]) for v in verdicts]))
@@ -139,7 +139,7 @@ def remarks(advice: Advice) -> Iterator[tuple[str, str]]:
     if len(plan.timeouts) > 1 and any(name.startswith(("POST", "PATCH")) for name in advice.routes):
         yield "Writes", "A POST or PATCH is tried again only with idempotency_keys=True."
     yield from (
-        each for each in explanation.remarks(plan) if each[0] in ("Headroom", "Outage", "Quota")
+        each for each in explanation.notes(plan) if each[0] in ("Headroom", "Outage", "Quota")
     )
 
 

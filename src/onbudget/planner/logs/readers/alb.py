@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from onbudget.planner.logs.readers.row import Row, outcome_of, time_of
-from onbudget.planner.logs.readers.source import Source
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.row import Row, outcome_of, time_of
 
 NAME = "AWS ALB"
 

@@ -7,10 +7,10 @@ import msgspec
 
 from onbudget.client.log_format import MARKER, VERSION, CallRecord
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.json_stream import records
-from onbudget.planner.logs.readers.row import ANSWERED, CUT, FAILED, LEFT, Row
-from onbudget.planner.logs.readers.source import Source
-from onbudget.planner.logs.readers.table import table_of
+from onbudget.planner.logs.parsing.json_stream import records
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.records import table_of
+from onbudget.planner.logs.parsing.row import ANSWERED, CUT, FAILED, LEFT, Row
 
 NAME = "attempt log"
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.row import (
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.records import Table, listed, squash, table_of
+from onbudget.planner.logs.parsing.row import (
     ANSWERED,
     CUT,
     FAILED,
@@ -18,8 +20,6 @@ from onbudget.planner.logs.readers.row import (
     states_unit,
     time_of,
 )
-from onbudget.planner.logs.readers.source import Source
-from onbudget.planner.logs.readers.table import Table, listed, squash, table_of
 
 NAME = "CSV or JSON records"
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from onbudget.planner.logs.readers.row import (
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.records import table_of
+from onbudget.planner.logs.parsing.row import (
     CUT,
     FAILED,
     LEFT,
@@ -12,8 +14,6 @@ from onbudget.planner.logs.readers.row import (
     outcome_of,
     time_of,
 )
-from onbudget.planner.logs.readers.source import Source
-from onbudget.planner.logs.readers.table import table_of
 
 NAME = "Envoy"
 

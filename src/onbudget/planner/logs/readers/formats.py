@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from onbudget.errors import ConfigError
+from onbudget.planner.logs.parsing.json_stream import first_records, paths, values_at
+from onbudget.planner.logs.parsing.log_file import MIB, Source
+from onbudget.planner.logs.parsing.row import Row
 from onbudget.planner.logs.readers import (
     alb,
     attempts,
@@ -21,9 +24,6 @@ from onbudget.planner.logs.readers import (
     prometheus,
     vegeta,
 )
-from onbudget.planner.logs.readers.json_stream import first_records, paths, values_at
-from onbudget.planner.logs.readers.row import Row
-from onbudget.planner.logs.readers.source import MIB, Source
 
 
 class Reader(Protocol):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.row import CUT, FAILED, Row, outcome_of, time_of
-from onbudget.planner.logs.readers.source import Source
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.row import CUT, FAILED, Row, outcome_of, time_of
 
 NAME = "HAProxy"
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from onbudget.planner.logs.readers.json_stream import dig, paths, values_at
-from onbudget.planner.logs.readers.row import Row, duration_of, outcome_of, time_of
-from onbudget.planner.logs.readers.source import Source
+from onbudget.planner.logs.parsing.json_stream import dig, paths, values_at
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.row import Row, duration_of, outcome_of, time_of
 
 NAME = "HAR"
 

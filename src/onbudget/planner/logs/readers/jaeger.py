@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from onbudget.planner.logs.readers.json_stream import paths, values_at
-from onbudget.planner.logs.readers.row import UNITS, Row, duration_of, time_of
-from onbudget.planner.logs.readers.source import Source
+from onbudget.planner.logs.parsing.json_stream import paths, values_at
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.row import UNITS, Row, duration_of, time_of
 from onbudget.planner.logs.readers.spans import Span, http_rows, listed_in
 
 NAME = "Jaeger"

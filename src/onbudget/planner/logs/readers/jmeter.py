@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.row import Row, as_label, duration_of, outcome_of, time_of
-from onbudget.planner.logs.readers.source import Source
-from onbudget.planner.logs.readers.table import table_of
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.records import table_of
+from onbudget.planner.logs.parsing.row import Row, as_label, duration_of, outcome_of, time_of
 
 NAME = "JMeter"
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.row import (
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.row import (
     UNITS,
     Row,
     duration_of,
@@ -15,7 +16,6 @@ from onbudget.planner.logs.readers.row import (
     states_unit,
     time_of,
 )
-from onbudget.planner.logs.readers.source import Source
 
 NAME = "nginx"
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from prometheus_client.parser import text_string_to_metric_families
 
 from onbudget.errors import ConfigError
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.records import listed
+from onbudget.planner.logs.parsing.row import ANSWERED, CUT, LEFT, Row, outcome_of
 from onbudget.planner.logs.readers.columns import unit_for
-from onbudget.planner.logs.readers.row import ANSWERED, CUT, LEFT, Row, outcome_of
-from onbudget.planner.logs.readers.source import Source
-from onbudget.planner.logs.readers.table import listed
 
 NAME = "Prometheus histogram"
 

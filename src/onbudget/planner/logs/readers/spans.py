@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.row import Row, as_label, outcome_of
-from onbudget.planner.logs.readers.source import Source
+from onbudget.planner.logs.parsing.log_file import Source
+from onbudget.planner.logs.parsing.row import Row, as_label, outcome_of
 
 
 class Span(NamedTuple):

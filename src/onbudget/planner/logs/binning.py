@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onbudget.planner.logs.log import Rows
-from onbudget.planner.logs.readers.row import ANSWERED, FAILED
+from onbudget.planner.logs.parsing.row import ANSWERED, FAILED
+from onbudget.planner.logs.traffic import Rows
 from onbudget.planner.model import MORE_FAULTS, SLACK, Ending, Floats, Ints, Kind
 from onbudget.planner.slo import LONGEST
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onbudget.planner.logs.bins import STEP, Bins, bins_of
-from onbudget.planner.logs.confidence import Z2
+from onbudget.planner.confidence import Z2
+from onbudget.planner.logs.binning import STEP, Bins, bins_of
 from onbudget.planner.logs.incidents import in_spells
-from onbudget.planner.logs.log import Rows, Traffic
 from onbudget.planner.logs.mixture import fit
-from onbudget.planner.logs.readers.row import ANSWERED, FAILED
+from onbudget.planner.logs.parsing.row import ANSWERED, FAILED
+from onbudget.planner.logs.traffic import Rows, Traffic
 from onbudget.planner.model import SLACK, Floats, Ints, Model
 from onbudget.planner.slo import LONGEST
 
@@ -58,7 +58,7 @@ class _Fit(NamedTuple):
     repeats: int
 
 
-def weigh(traffic: Traffic, backoff: float = 0.0) -> Evidence:
+def analyze_repeats(traffic: Traffic, backoff: float = 0.0) -> Evidence:
     rows = traffic.rows
     if not np.isnan(rows["time"]).all() and not (np.diff(rows["time"]) >= 0).all():
         rows = rows.take(rows["time"].argsort(kind="stable"))

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.source import MIB, Source
+from onbudget.planner.logs.parsing.log_file import MIB, Source
 
 MAX_DEPTH = 200
 """Chrome nests the stack of each request's initiator, a level for every await."""

@@ -5,12 +5,12 @@ import pytest
 
 import onbudget
 from onbudget import Policy
+from onbudget.planner.confidence import lower_bound, share_needed, trials_needed
 from onbudget.planner.evaluation import evaluate
-from onbudget.planner.logs.advice import advise
-from onbudget.planner.logs.confidence import at_least, to_show, trials_needed
-from onbudget.planner.logs.evidence import weigh
+from onbudget.planner.logs.planning import plan_traffic
+from onbudget.planner.logs.repeats import analyze_repeats
 from onbudget.planner.model import Kind, Model, model_of
-from onbudget.planner.report.explanation import as_toml
+from onbudget.planner.report.plan import as_toml
 from onbudget.planner.slo import Slo, parse_slo
 from tests.planner.logs.test_readers import HISTOGRAM
 from tests.planner.logs.worlds import WORLDS, as_csv, attempts_in
@@ -21,7 +21,7 @@ MIXED = WORLDS["mixed"]
 
 def cautious_success(evidence, ladder):
     success = evaluate(evidence.cautious, Policy(timeouts=ladder, backoff=0), Slo()).success
-    return at_least(success, evidence.calls)
+    return lower_bound(success, evidence.calls)
 
 
 @pytest.mark.parametrize("repeats", [1, 2, 8])
@@ -29,7 +29,7 @@ def cautious_success(evidence, ladder):
 def test_the_true_world_keeps_the_promise(read, name, repeats):
     world, truth = WORLDS[name], model_of(WORLDS[name])
     traffic = read(as_csv(attempts_in(world, 12_000, repeats)))
-    advice = advise(traffic, world.slo)
+    advice = plan_traffic(traffic, world.slo)
     real = evaluate(truth, advice.plan.policy, world.slo)
     assert real.success >= advice.plan.success - 0.005
     assert real.feasible
@@ -42,25 +42,25 @@ def test_the_true_world_keeps_the_promise(read, name, repeats):
 
 
 def test_repeats_show_that_five_quick_tries_save_three_calls_in_four(read):
-    advice = advise(read(as_csv(attempts_in(MIXED, 20_000, 4))), timeouts=FIVE_QUICK_TRIES)
+    advice = plan_traffic(read(as_csv(attempts_in(MIXED, 20_000, 4))), timeouts=FIVE_QUICK_TRIES)
     assert 0.72 < advice.plan.success <= 0.755
     assert advice.hopeful.success == pytest.approx(0.75, abs=0.015)
 
 
 def test_with_no_evidence_both_readings_are_given_and_the_ladder_loses_nothing(read):
     traffic = read(as_csv(attempts_in(MIXED, 10_000, 1)))
-    judged = advise(traffic, timeouts=FIVE_QUICK_TRIES)
+    judged = plan_traffic(traffic, timeouts=FIVE_QUICK_TRIES)
     assert judged.plan.success == pytest.approx(0.67, abs=0.015)
     assert judged.hopeful.success == pytest.approx(0.996, abs=0.002)
 
-    advice = advise(traffic, MIXED.slo)
+    advice = plan_traffic(traffic, MIXED.slo)
     assert (advice.holds, advice.hopeful.feasible, advice.plan.policy.hedge) == (False, True, True)
     assert advice.plan.percentiles[70] == 1
     assert evaluate(advice.evidence.cautious, advice.plan.policy, Slo()).success == 1
 
 
 def test_with_no_evidence_no_call_is_given_up_though_the_slo_allows_it(read):
-    advice = advise(read("latency_ms\n" + "20\n" * 999 + "4000\n"), parse_slo("success=90%"))
+    advice = plan_traffic(read("latency_ms\n" + "20\n" * 999 + "4000\n"), parse_slo("success=90%"))
     assert advice.holds
     assert advice.plan.timeouts[-1] > 4
 
@@ -78,7 +78,7 @@ def test_with_no_evidence_no_call_is_given_up_though_the_slo_allows_it(read):
 def test_a_label_is_no_evidence(read, target, columns, key):
     # Every request is slow or quick for good, and they share a few names.
     attempts = [(n % 40, *rest) for n, *rest in attempts_in(WORLDS["sticky"], 4000, 1)]
-    evidence = weigh(read(as_csv(attempts, target, columns), key=key))
+    evidence = analyze_repeats(read(as_csv(attempts, target, columns), key=key))
     assert evidence.repeats == 0
     assert cautious_success(evidence, [0.1] * 5) < 0.905
 
@@ -88,8 +88,8 @@ def test_a_label_is_no_evidence(read, target, columns, key):
 )
 def test_the_user_can_say_what_one_request_is(read, target, columns, key):
     text = as_csv(attempts_in(WORLDS["transient"], 4000, 8), target, columns)
-    assert weigh(read(text)).repeats == 0
-    assert cautious_success(weigh(read(text, key=key)), [0.1] * 5) > 0.995
+    assert analyze_repeats(read(text)).repeats == 0
+    assert cautious_success(analyze_repeats(read(text, key=key)), [0.1] * 5) > 0.995
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_spell_is_no_evidence_that_a_retry_helps(read, spells, length, status)
         attempts[start : start + length] = [
             (key, 2000, status) for key, _, _ in attempts[start : start + length]
         ]
-    evidence = weigh(read(as_csv(attempts)))
+    evidence = analyze_repeats(read(as_csv(attempts)))
     assert evidence.set_aside["spell"] == 800
     assert cautious_success(evidence, FIVE_QUICK_TRIES) < 0.9
 
@@ -109,7 +109,7 @@ def test_a_spell_is_no_evidence_that_a_retry_helps(read, spells, length, status)
 def test_a_spell_does_not_hide_the_evidence_outside_it(read):
     attempts = attempts_in(WORLDS["transient"], 8000, 8)
     attempts[3000:3400] = [(key, 5000, 200) for key, _, _ in attempts[3000:3400]]
-    assert 0.935 < cautious_success(weigh(read(as_csv(attempts))), [0.1] * 5) < 0.95
+    assert 0.935 < cautious_success(analyze_repeats(read(as_csv(attempts))), [0.1] * 5) < 0.95
 
 
 def test_a_log_in_order_of_ending_has_no_spell_at_its_end(read):
@@ -118,19 +118,21 @@ def test_a_log_in_order_of_ending_has_no_spell_at_its_end(read):
         for number, (key, ms, _) in enumerate(attempts_in(WORLDS["transient"], 10_000, 8))
     )
     text = "time,url,latency_ms\n" + "".join(f"{at:.0f},/a/{key},{ms}\n" for at, key, ms in rows)
-    assert cautious_success(weigh(read(text)), [0.1] * 5) > 0.997
+    assert cautious_success(analyze_repeats(read(text)), [0.1] * 5) > 0.997
 
 
 def test_a_warm_cache_is_no_evidence(read):
     attempts = [(n // 4, 30 if n % 4 else 900, 200) for n in range(4000)]
-    assert cautious_success(weigh(read(as_csv(attempts))), FIVE_QUICK_TRIES) < 0.75
+    assert cautious_success(analyze_repeats(read(as_csv(attempts))), FIVE_QUICK_TRIES) < 0.75
 
 
 def test_repeats_do_not_speak_for_slower_requests_that_were_seen_once(read):
     attempts = attempts_in(WORLDS["transient"], 8000, 8)
     attempts += [(10_000 + n, 2030, 200) for n in range(400)]
     random.Random(1).shuffle(attempts)
-    assert cautious_success(weigh(read(as_csv(attempts))), [0.1] * 5) < 8000 / 8400 + 0.005
+    assert (
+        cautious_success(analyze_repeats(read(as_csv(attempts))), [0.1] * 5) < 8000 / 8400 + 0.005
+    )
 
 
 @pytest.mark.parametrize("repeats", [2, 4, 30])
@@ -139,7 +141,7 @@ def test_requests_that_stall_more_often_than_others(read, repeats):
     keys = [key for key in range(15_000 // repeats) for _ in range(repeats)]
     rng.shuffle(keys)
     attempts = [(key, 2000 if rng.random() < rates[key % 5] else 30, 200) for key in keys]
-    evidence = weigh(read(as_csv(attempts)))
+    evidence = analyze_repeats(read(as_csv(attempts)))
     kinds = [Kind("", 0.2, np.array([0.03]), np.array([1 - rate]), np.array([0])) for rate in rates]
     for tries in (2, 3, 5):
         real = evaluate(Model(kinds), Policy(timeouts=[0.05] * tries, backoff=0), Slo()).success
@@ -153,29 +155,29 @@ def test_a_log_of_retries_is_read_as_calls(read):
         while rng.random() < 0.1:
             attempts.append((key, 2, 503))
         attempts.append((key, 30, 200))
-    evidence = weigh(read(as_csv(attempts)))
+    evidence = analyze_repeats(read(as_csv(attempts)))
     assert evidence.calls == 5000
     assert 0.98 < cautious_success(evidence, [0.1] * 2) < 0.992
 
 
 def test_too_few_rows_are_said_to_be(read):
     slo = parse_slo("success=99.9%")
-    advice = advise(read("latency_ms\n" + "20\n" * 200), slo)
+    advice = plan_traffic(read("latency_ms\n" + "20\n" * 200), slo)
     assert (advice.holds, advice.needed) == (False, 2997)
-    assert advise(read("latency_ms\n" + "20\n" * 3000), slo).holds
-    assert advise(read("latency_ms\n" + "20\n" * 200), parse_slo("p99.9=1s")).needed == 2997
+    assert plan_traffic(read("latency_ms\n" + "20\n" * 3000), slo).holds
+    assert plan_traffic(read("latency_ms\n" + "20\n" * 200), parse_slo("p99.9=1s")).needed == 2997
 
 
 @pytest.mark.parametrize(("share", "trials"), [(0.9, 50), (0.99, 1000), (0.999, 10**6)])
 def test_the_bounds_agree_with_each_other(share, trials):
-    assert at_least(to_show(share, trials), trials) == pytest.approx(share)
-    assert at_least(1, trials_needed(share)) == pytest.approx(share)
+    assert lower_bound(share_needed(share, trials), trials) == pytest.approx(share)
+    assert lower_bound(1, trials_needed(share)) == pytest.approx(share)
 
 
 def test_more_time_is_not_said_to_save_what_a_timeout_cut(read):
     for status in (504, 499):
         traffic = read("latency_ms,status\n" + "20,200\n" * 950 + f"1000,{status}\n" * 50)
-        advice = advise(traffic, timeouts=[5])
+        advice = plan_traffic(traffic, timeouts=[5])
         assert advice.lower_bounds == 50
         assert advice.hopeful.success == 0.95
         assert advice.plan.percentiles[99] == 5
@@ -183,20 +185,20 @@ def test_more_time_is_not_said_to_save_what_a_timeout_cut(read):
 
 def test_a_quick_failure_is_not_a_quick_answer(read):
     traffic = read("latency_ms,status\n" + "1,503\n" * 900 + "400,200\n" * 100)
-    advice = advise(traffic, parse_slo("success=99%,p80=50ms"))
+    advice = plan_traffic(traffic, parse_slo("success=99%,p80=50ms"))
     assert not advice.holds
     assert advice.plan.success < 0.1
     assert sum(advice.plan.timeouts) > 0.4
 
 
 def test_a_bucket_counts_at_its_top(read):
-    assert advise(read(HISTOGRAM), timeouts=[0.09]).hopeful.success == 0
-    assert advise(read(HISTOGRAM), timeouts=[0.9]).hopeful.success == 0.9
-    assert advise(read(HISTOGRAM), timeouts=[60]).hopeful.success == 0.97
+    assert plan_traffic(read(HISTOGRAM), timeouts=[0.09]).hopeful.success == 0
+    assert plan_traffic(read(HISTOGRAM), timeouts=[0.9]).hopeful.success == 0.9
+    assert plan_traffic(read(HISTOGRAM), timeouts=[60]).hopeful.success == 0.97
 
 
 def test_a_budget_bounds_the_ladder_that_would_lose_nothing(read):
-    advice = advise(
+    advice = plan_traffic(
         read(as_csv(attempts_in(MIXED, 2000, 1))), parse_slo("success=99%,budget=1500ms")
     )
     assert advice.plan.worst_case <= 1.5
@@ -206,7 +208,7 @@ def test_a_budget_bounds_the_ladder_that_would_lose_nothing(read):
 def test_hope_alone_does_not_multiply_the_load(read):
     rng = random.Random(1)
     text = "latency_ms\n" + "".join(f"{rng.lognormvariate(6, 1):.0f}\n" for _ in range(2000))
-    advice = advise(read(text), parse_slo("success=99%,p95=300ms"))
+    advice = plan_traffic(read(text), parse_slo("success=99%,p95=300ms"))
     assert not advice.holds
     assert advice.plan.attempts_per_call < 1.2
 
@@ -216,25 +218,25 @@ def test_a_timeout_that_the_log_does_not_name(read, columns, cut):
     rng = random.Random(1)
     times = [rng.lognormvariate(5, 1.2) for _ in range(4000)]
     rows = [f"{ms}{cut and ',200'}" if ms < 1000 else f"{1000 + rng.random()}{cut}" for ms in times]
-    advice = advise(read("\n".join([columns, *rows])), timeouts=[2])
+    advice = plan_traffic(read("\n".join([columns, *rows])), timeouts=[2])
     assert advice.lower_bounds == pytest.approx(sum(ms >= 1000 for ms in times), abs=10)
     assert advice.plan.percentiles[99] == 2
 
 
 def test_quick_failures_meet_no_percentile_when_the_slo_is_silent_on_success(read):
     traffic = read("latency_ms,status\n" + "1,503\n" * 900 + "400,200\n" * 100)
-    assert not advise(traffic, parse_slo("p80=50ms")).holds
+    assert not plan_traffic(traffic, parse_slo("p80=50ms")).holds
 
 
 @pytest.mark.parametrize(("failures", "holds"), [(1000, False), (100, False), (10, True)])
 def test_nor_do_they_under_a_ladder_that_ends_within_the_percentile(read, failures, holds):
     traffic = read("latency_ms,status\n" + "5,503\n" * failures + "5,200\n" * (1000 - failures))
-    assert advise(traffic, parse_slo("p95=1s")).holds == holds
+    assert plan_traffic(traffic, parse_slo("p95=1s")).holds == holds
 
 
 def test_the_lines_to_paste_load_when_the_budget_bounds_the_ladder(read, tmp_path):
     traffic = read("latency_ms,status\n" + "3,503\n" * 30 + "100,200\n" * 970)
-    policy = advise(traffic, parse_slo("success=99%,budget=120ms")).plan.policy
+    policy = plan_traffic(traffic, parse_slo("success=99%,budget=120ms")).plan.policy
     path = tmp_path / "onbudget.toml"
     path.write_text(f'[dependencies.shop]\nurl = "http://shop"\n{as_toml(policy)}')
     assert len(policy.timeouts) > 1

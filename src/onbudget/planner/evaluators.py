@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onbudget.planner.model import Floats, Ints
-from onbudget.planner.paths import Paths, Table, Walk
+from onbudget.planner.outcome_table import Paths, Table, Walk
 
 
 def walk(table: Table, ladders: Floats, budget: float, hedge: bool) -> Walk:

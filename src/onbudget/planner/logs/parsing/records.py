@@ -12,8 +12,8 @@ from statistics import mode
 from typing import Any
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.readers.json_stream import dig, first_records, records
-from onbudget.planner.logs.readers.source import MAX_LINE, Source
+from onbudget.planner.logs.parsing.json_stream import dig, first_records, records
+from onbudget.planner.logs.parsing.log_file import MAX_LINE, Source
 
 MAX_COLUMNS = 2000
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onbudget.planner.evaluation import EPSILON, Line, Verdict, evaluate, policy_for
-from onbudget.planner.logs.confidence import at_least, to_show, trials_needed
-from onbudget.planner.logs.evidence import Evidence, weigh
-from onbudget.planner.logs.log import Observed, Traffic
-from onbudget.planner.logs.readers.row import CUT, LEFT
+from onbudget.planner.confidence import lower_bound, share_needed, trials_needed
+from onbudget.planner.evaluation import EPSILON, Evaluation, Objective, evaluate, policy_for
+from onbudget.planner.logs.parsing.row import CUT, LEFT
+from onbudget.planner.logs.repeats import Evidence, analyze_repeats
+from onbudget.planner.logs.traffic import Observed, Traffic
 from onbudget.planner.model import HEADROOMS, SLACK, Ending, Floats, Model
-from onbudget.planner.planning import ASSUMED_SUCCESS, Plan, cheapest, judge_ladder
+from onbudget.planner.planning import ASSUMED_SUCCESS, Plan, cheapest, evaluate_ladder
 from onbudget.planner.search import MAX_RUNGS, Ladder
 from onbudget.planner.slo import LONGEST, Slo
 
@@ -27,8 +27,8 @@ LISTED_ROUTES = 12
 class Step(NamedTuple):
     """One point on the trade-off between load and time."""
 
-    cautious: Verdict
-    hopeful: Verdict
+    cautious: Evaluation
+    hopeful: Evaluation
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Advice:
     evidence: Evidence
     steps: Sequence[Step]
     plan: Plan | None = None
-    hopeful: Verdict | None = None
+    hopeful: Evaluation | None = None
     needed: float | None = None
 
     @property
@@ -88,7 +88,7 @@ class Advice:
         }
 
 
-def advise(
+def plan_traffic(
     traffic: Traffic,
     slo: Slo | None = None,
     timeouts: Sequence[float] | None = None,
@@ -96,7 +96,7 @@ def advise(
     backoff: float = 0.0,
 ) -> Advice:
     """Find a ladder for `slo`, or judge `timeouts`. With neither, only describe the traffic."""
-    slo, evidence = slo or Slo(), weigh(traffic, backoff)
+    slo, evidence = slo or Slo(), analyze_repeats(traffic, backoff)
     routes = traffic.busiest(LISTED_ROUTES)
     advice = Advice(traffic, traffic.observed(), routes, evidence, _steps(evidence, slo))
     if not (slo or timeouts):
@@ -104,8 +104,8 @@ def advise(
     searched = not timeouts
     if not timeouts:
         timeouts, hedge = _choose(evidence, slo, hedge)
-    plan = judge_ladder(evidence.cautious, slo, timeouts, hedge)
-    success = math.floor(at_least(plan.success, evidence.calls) * 1e7) / 1e7
+    plan = evaluate_ladder(evidence.cautious, slo, timeouts, hedge)
+    success = math.floor(lower_bound(plan.success, evidence.calls) * 1e7) / 1e7
     lines = tuple(
         line._replace(got=success, met=success >= line.wanted) if line.name == "success" else line
         for line in plan.lines
@@ -125,7 +125,7 @@ def advise(
     )
 
 
-def _met_by_answers(model: Model, verdict: Verdict, slo: Slo) -> tuple[Line, ...]:
+def _met_by_answers(model: Model, verdict: Evaluation, slo: Slo) -> tuple[Objective, ...]:
     """With no line on success, nothing else keeps quick failures from meeting a percentile."""
     kinds = [
         kind if (kind.endings == Ending.GOOD).any() else replace(kind, chances=0 * kind.chances)
@@ -148,7 +148,7 @@ def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], boo
         return [*rungs, max(last, patient) if lose_none else last]
 
     wanted = ASSUMED_SUCCESS if slo.success is None else slo.success
-    if evidence.repeats and (to_vouch := to_show(wanted, evidence.calls)) <= 1:
+    if evidence.repeats and (to_vouch := share_needed(wanted, evidence.calls)) <= 1:
         for hedged in sorted({hedge, True}):
             if found := cheapest(evidence.cautious, replace(slo, success=to_vouch), hedged):
                 return in_seconds(found, lose_none=not known), hedged
@@ -163,7 +163,7 @@ def _choose(evidence: Evidence, slo: Slo, hedge: bool) -> tuple[list[float], boo
     def patiently(count: int) -> list[float]:
         return [first if count > 1 else patient, *[patient] * (count - 1)]
 
-    def tries(count: int, goal: Slo) -> Verdict:
+    def tries(count: int, goal: Slo) -> Evaluation:
         return evaluate(stressed, policy_for(hopeful, patiently(count), goal), goal)
 
     if tries(MAX_RUNGS, Slo()).success < wanted:  # The other lines may still be within reach.

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onbudget.errors import ConfigError
+from onbudget.planner.logs.parsing.log_file import Reading, open_source
+from onbudget.planner.logs.parsing.records import listed
+from onbudget.planner.logs.parsing.row import CUT, FAILED, LEFT, UNITS, Row
 from onbudget.planner.logs.readers import attempts, prometheus
 from onbudget.planner.logs.readers.formats import reader_for
-from onbudget.planner.logs.readers.row import CUT, FAILED, LEFT, UNITS, Row
-from onbudget.planner.logs.readers.source import Reading, open_source
-from onbudget.planner.logs.readers.table import listed
 from onbudget.planner.logs.routes import Routes, is_vague, route_name
 
 MAX_ROWS = 50_000_000

@@ -1,0 +1,1 @@
+"""What all formats share: files, CSV and JSON records, and the fields of a request."""
