@@ -98,7 +98,8 @@ def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, li
     from onbudget.config.settings import RequestSettings
     from onbudget.middleware.idempotency.stores.protocol import StoreError
     from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
-    from onbudget.middleware.storage.store import open_keys, redis_url, store_root
+    from onbudget.middleware.storage.folders import store_root
+    from onbudget.middleware.storage.store import open_keys, redis_url
 
     server = load_if_present(config).server
     table = {key: getattr(server, key) if flag is None else flag for key, flag in flags.items()}

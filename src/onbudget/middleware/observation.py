@@ -16,9 +16,8 @@ from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.counting import Counting
 from onbudget.middleware.problems import send_problem
-from onbudget.middleware.storage.folders import make_private
+from onbudget.middleware.storage.folders import make_private, store_root
 from onbudget.middleware.storage.sharing import Shared, announce
-from onbudget.middleware.storage.store import store_root
 from onbudget.middleware.templates import route_template
 from onbudget.telemetry import instrumentations, logs, metrics, propagation
 from onbudget.telemetry.instrumentations import FASTAPI_RECORD

@@ -42,3 +42,8 @@ def throttled(
     more = f" (and {suppressed} like it)" if suppressed else ""
     extra = {"event": event, "suppressed": suppressed, **fields}
     to.log(level, "%s%s", text, more, exc_info=cause, extra=extra)
+
+
+def reset_throttling() -> None:
+    """Forget which records were written, so that the next one of each kind is written."""
+    _kinds.clear()

@@ -1,15 +1,31 @@
-"""Where the embedded store lives."""
+"""The folders of the embedded store. The root holds one folder for each app."""
 
+import atexit
 import os
+import secrets
+import shutil
+import tempfile
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
+from onbudget.config.settings import RequestSettings
+
+test_processes: set[int] = set()
+"""The pytest plugin adds its process id. A server that a test forks has another id."""
+
+
+def store_root(settings: RequestSettings) -> Path:
+    if settings.store_dir:
+        return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
+    return default_root()
+
 
 def default_root() -> Path:
-    """The folder that holds one folder for each app. It outlasts a reboot.
+    """A root that survives a reboot.
 
-    The choice never depends on whether a folder can be written at the moment: to move on from a
-    full or read-only one would be to forget its keys.
+    The choice does not depend on whether the folder can be written now. If we left a full or
+    read-only folder for another one, we would forget its keys.
     """
     if os.path.isabs(state := os.environ.get("XDG_STATE_HOME", "")):
         return Path(state, "onbudget")
@@ -19,13 +35,26 @@ def default_root() -> Path:
     return Path(f"/var/tmp/onbudget-{os.geteuid()}")  # A service account may have no home.
 
 
+@cache
+def temporary_root() -> Path:
+    """A root that is created with the first key, and removed when this process exits."""
+    root, pid = Path(tempfile.gettempdir(), f"onbudget-{secrets.token_hex(8)}"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:  # A forked child also runs this.
+            shutil.rmtree(root, ignore_errors=True)
+
+    return root
+
+
 def app_folder(root: Path, name: str) -> Path:
     escaped = quote(name, safe="")
     return root / ("%2E" + escaped[1:] if escaped.startswith(".") else escaped)
 
 
 def make_private(folder: Path) -> None:
-    """Create an app's folder, and see that nobody else can read it or swap it for their own."""
+    """Create an app's folder, and make sure that no other user can read it or replace it."""
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     if not is_ours(folder.stat()) or not (is_ours(root := folder.parent.stat()) or not root.st_uid):

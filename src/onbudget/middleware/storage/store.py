@@ -13,7 +13,7 @@ from onbudget.middleware.idempotency.stores.keeper import Keeper
 from onbudget.middleware.idempotency.stores.protocol import Keys, Limits
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeys, report_lost
 from onbudget.middleware.ratelimit.shared_buckets import SharedBuckets, shared_buckets
-from onbudget.middleware.storage.folders import app_folder, default_root
+from onbudget.middleware.storage.folders import app_folder, store_root
 
 
 def redis_url(settings: RequestSettings) -> str | None:
@@ -34,12 +34,6 @@ def redis_url(settings: RequestSettings) -> str | None:
         raise ConfigError("A Redis store needs: pip install 'onbudget[redis]'") from None
     check_url(settings.store)
     return settings.store
-
-
-def store_root(settings: RequestSettings) -> Path:
-    if not settings.store_dir:
-        return default_root()
-    return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
 
 
 def open_keys(
