@@ -1,5 +1,6 @@
 """The errors that end a call, and the status that each becomes when a handler does not catch it."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ from onbudget.outcomes import Attempt, Limit
 
 _PASSED_ON = {429: 503, 503: 503, 504: 504}
 """A dependency's statuses that we pass on. Its 429 is not our caller's fault, so it becomes 503."""
+_NO_RESPONSE = "No response returned."
+"""The only trace of a cancelled handler that Starlette's `BaseHTTPMiddleware` leaves."""
 
 
 class ConfigError(ValueError):
@@ -93,3 +96,26 @@ def response_behind(error: BaseException) -> tuple[int, Any] | None:
     elif hasattr(error, "http_status"):  # Stripe.
         response, status = error, error.http_status
     return (status, getattr(response, "headers", None) or {}) if isinstance(status, int) else None
+
+
+def stopped_waiting(error: BaseException | None) -> bool:
+    """Whether `error` is a cancellation or a timeout, or one of those led to it.
+
+    They end a wait, but not the work. A thread or a database may still go on to commit.
+    """
+    todo, seen = [error], set()
+    while todo:
+        if (error := todo.pop()) is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        interrupted = isinstance(error.__cause__, asyncio.CancelledError)
+        if isinstance(error, BaseExceptionGroup):
+            todo += error.exceptions
+        elif hasattr(error, "onbudget_status") and not interrupted:
+            continue  # One of our calls ended by its own limits, which cancel nothing else.
+        elif isinstance(error, asyncio.CancelledError | TimeoutError) or (
+            type(error) is RuntimeError and str(error) == _NO_RESPONSE
+        ):
+            return True
+        todo += (error.__cause__, error.__context__)
+    return False

@@ -126,4 +126,4 @@ async def test_an_app_that_does_not_answer_the_preflight_holds_up_no_refusal(mon
         Caller(app, headers={"Origin": f"https://{n % 20}.test", **EXPIRED}) for n in range(99)
     ]
     assert {call.status for call in await asyncio.gather(*calls)} == {504}
-    assert (looptime, asked) == (0.05, ["OPTIONS"] * cors.MOST_PREFLIGHTS)
+    assert (looptime, asked) == (0.05, ["OPTIONS"] * cors.MAX_PREFLIGHTS)

@@ -102,5 +102,5 @@ class deadline:
             budget = format_duration(self._scope.tightest().budget)
             plain = DeadlineExceeded(f"The block ran out of its {budget} budget.")
             # A call that was interrupted has attached an error that describes its attempts.
-            begin_clean_up(late := getattr(error, "onbudget_error", plain))
+            begin_clean_up(late := getattr(error, "onbudget_error", plain), wait_abandoned=True)
             raise late from error

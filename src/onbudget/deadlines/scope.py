@@ -45,6 +45,8 @@ class RequestDeadline(DeadlineScope):
     """The caller asked for less time than the route's budget."""
     clean_up_began: float = -math.inf
     """When a call or a `deadline()` block last failed. The handler may be cleaning up since."""
+    wait_abandoned: bool = False
+    """A timeout has ended one of the handler's waits, so that work may still be going on."""
     errors: tuple[Exception, ...] = ()
     unhandled: BaseException | None = None
 
@@ -59,10 +61,11 @@ def request_deadline() -> RequestDeadline | None:
     return scope if isinstance(scope, RequestDeadline) else None
 
 
-def begin_clean_up(error: Exception | None = None) -> None:
+def begin_clean_up(error: Exception | None = None, *, wait_abandoned: bool = False) -> None:
     """Tell the request, if there is one, that its handler is about to get a failure."""
     if request := request_deadline():
         request.clean_up_began = request.clock()
+        request.wait_abandoned |= wait_abandoned
         if error is not None:
             request.errors = (*request.errors[-63:], error)
 

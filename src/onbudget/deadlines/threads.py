@@ -1,7 +1,12 @@
 """Tell whether a task is waiting for a thread, where a cancellation cannot reach."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+
+class InternalExecutor(ThreadPoolExecutor):
+    """Runs our own work, such as a store's. Its jobs do not delay a handler's cancellation."""
 
 
 def waits_for_thread(task: asyncio.Task[Any]) -> bool:

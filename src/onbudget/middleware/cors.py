@@ -15,7 +15,7 @@ from starlette.routing import Router
 
 from onbudget.deadlines.timers import clock
 from onbudget.middleware import frameworks
-from onbudget.middleware.asgi import App, Header, Message, Scope, Send, has_body, header
+from onbudget.middleware.asgi import App, HeaderField, Message, Scope, Send, has_body, header
 from onbudget.middleware.context import CONTEXT
 from onbudget.telemetry.instrumentations import suppressing
 from onbudget.telemetry.providers import has_provider
@@ -24,7 +24,7 @@ REMEMBERED = 1024
 FRESH_FOR = 60.0
 PREFLIGHT_WAIT = 0.05
 """The longest that a refusal waits for the app's answer to a preflight."""
-MOST_PREFLIGHTS = 8
+MAX_PREFLIGHTS = 8
 
 _ORIGIN, _EXPOSED = b"access-control-allow-origin", b"access-control-expose-headers"
 _KEPT = (_ORIGIN, _EXPOSED, b"access-control-allow-credentials")
@@ -40,7 +40,7 @@ Key: TypeAlias = tuple[bytes, str]
 
 
 class _Known(NamedTuple):
-    headers: list[Header]
+    headers: list[HeaderField]
     at: float
 
 
@@ -80,12 +80,12 @@ class Cors:
 
         return note_and_send
 
-    async def headers_for(self, scope: Scope) -> list[Header]:
+    async def headers_for(self, scope: Scope) -> list[HeaderField]:
         if (key := _key(scope)) is None:
             return []
         known = self._known.get(key)
         stale = known is None or clock()() - known.at > FRESH_FOR
-        may_ask = stale and key not in self._asking and len(self._asking) < MOST_PREFLIGHTS
+        may_ask = stale and key not in self._asking and len(self._asking) < MAX_PREFLIGHTS
         if may_ask and (app := self._whom_to_ask()) is not None:
             asking = asyncio.create_task(self._ask(app, key, scope), context=contextvars.Context())
             asking.add_done_callback(lambda _: self._asking.pop(key, None))
@@ -95,7 +95,7 @@ class Cors:
         known = self._known.get(key) or self._known.get((key[0], _ANY_PATH))
         return [*known.headers, _OURS, (b"vary", b"Origin")] if known and known.headers else []
 
-    def _remember(self, key: Key, headers: Iterable[Header]) -> None:
+    def _remember(self, key: Key, headers: Iterable[HeaderField]) -> None:
         kept = [(name.lower(), value) for name, value in headers if name.lower() in _KEPT]
         known = _Known(kept if _ORIGIN in dict(kept) else [], clock()())
         for each in (key, (key[0], _ANY_PATH)) if known.headers else (key,):

@@ -8,15 +8,15 @@ from functools import lru_cache
 from http import HTTPStatus
 
 from onbudget.http.paths import fold_ids
-from onbudget.middleware.asgi import Header, Scope, Send
+from onbudget.middleware.asgi import HeaderField, Scope, Send
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.templates import route_template
 from onbudget.telemetry import logs
 
-DO_NOT_RETRY: Header = (b"x-should-retry", b"false")
+DO_NOT_RETRY: HeaderField = (b"x-should-retry", b"false")
 
 
-def forbid_retry(headers: Iterable[Header]) -> list[Header]:
+def forbid_retry(headers: Iterable[HeaderField]) -> list[HeaderField]:
     """The headers of a response, saying "do not retry" and nothing to the contrary."""
     hints = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")
     return [*(field for field in headers if field[0].lower() not in hints), DO_NOT_RETRY]
@@ -36,7 +36,7 @@ async def send_problem(
     detail: str,
     *,
     retry_after: float | None = None,
-    headers: Iterable[Header] = (),
+    headers: Iterable[HeaderField] = (),
     advice: str = "",
 ) -> None:
     """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics.

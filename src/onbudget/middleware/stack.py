@@ -11,7 +11,7 @@ from onbudget.config.settings import RequestSettings, RouteSettings
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
-from onbudget.middleware.budget.cancelling import add_cancel_points
+from onbudget.middleware.budget.cancel_points import add_cancel_points
 from onbudget.middleware.budget.failures import FailureLayer
 from onbudget.middleware.budget.layer import BudgetLayer
 from onbudget.middleware.callers import Callers
@@ -19,14 +19,14 @@ from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.cors import Cors
 from onbudget.middleware.idempotency.layer import IdempotencyLayer
 from onbudget.middleware.interfaces import interface_of
-from onbudget.middleware.observation import METRICS_PATH, ObservationLayer, answer_scrape
 from onbudget.middleware.paths import Paths
 from onbudget.middleware.probes import PROBES, answer_probe
 from onbudget.middleware.ratelimit.layer import RateLimitLayer, limits_rate
-from onbudget.middleware.shedding.layer import OverloadLayer
+from onbudget.middleware.shedding.layer import SheddingLayer
 from onbudget.middleware.storage import command_line, naming
 from onbudget.middleware.storage.platforms import refuse_default_store
 from onbudget.middleware.storage.store import Store
+from onbudget.middleware.telemetry import METRICS_PATH, TelemetryLayer, answer_scrape
 
 GUARDED = "onbudget.guarded"
 """Left in the lifespan's state, so that `onbudget serve` knows that the app has a middleware."""
@@ -110,7 +110,7 @@ class Middleware:
             # Under any other program, only the first call shows whether a server makes it.
             if self._store and self.settings.store is None and command_line.server():
                 refuse_default_store()
-            self._observed = ObservationLayer(self._chain, self.settings)
+            self._observed = TelemetryLayer(self._chain, self.settings)
         except ConfigError as fault:
             # Starlette builds its middleware inside the lifespan call. Servers take an error
             # there for a lack of lifespan support, and start regardless.
@@ -131,7 +131,7 @@ class Middleware:
         elif any(route.require_key or route.transaction for route in routes.values()):
             raise ConfigError("require_key and transaction need idempotency, which is off.")
         self._budgets = BudgetLayer(chain, self.settings)
-        chain = OverloadLayer(self._budgets.__call__, self.settings).__call__
+        chain = SheddingLayer(self._budgets.__call__, self.settings).__call__
         self._websockets: App = self.app
         if limits_rate(self.settings, routes):
             self._store = self._store or Store(self.settings)

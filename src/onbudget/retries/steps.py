@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar, cast
 from onbudget.deadlines.cancel_scope import CancelScope
 from onbudget.deadlines.scope import begin_clean_up
 from onbudget.deadlines.timers import loop_timers
+from onbudget.errors import stopped_waiting
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.call import Call
 from onbudget.retries.health import tell_breaker
@@ -93,7 +94,7 @@ def give_up(call: Call, operation: Operation[T], last: FailedAttempt) -> T:
     error = (
         operation.limit_error(call) if last.error is None else operation.annotate(last.error, call)
     )
-    begin_clean_up(error)
+    begin_clean_up(error, wait_abandoned=stopped_waiting(error))
     raise error
 
 

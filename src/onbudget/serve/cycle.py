@@ -8,14 +8,14 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from onbudget.middleware.asgi import Header, is_event_stream
+from onbudget.middleware.asgi import HeaderField, is_event_stream
 
 
 class Exchange(RequestResponseCycle):
     """A body that has arrived whole is given to the app before the news that its caller left."""
 
     _body_given = False
-    _response_headers: Iterable[Header] = ()
+    _response_headers: Iterable[HeaderField] = ()
 
     @property
     def sends_events(self) -> bool:

@@ -12,7 +12,7 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from onbudget.middleware.asgi import Header, header
+from onbudget.middleware.asgi import HeaderField, header
 from onbudget.middleware.problems import problem_body
 from onbudget.serve.cycle import Exchange, ExpectingExchange, Http10Exchange
 from onbudget.serve.transport import LingeringTransport
@@ -76,7 +76,7 @@ class Framing(HttpToolsProtocol):
         self._in_body = False
         self._body_bytes = 0
         self._length: float | None = None
-        self._headers_as_sent: list[Header] | None = None
+        self._headers_as_sent: list[HeaderField] | None = None
         self.url = b""
 
     def connection_lost(self, exc: Exception | None) -> None:

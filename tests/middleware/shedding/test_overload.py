@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from onbudget import Middleware
 from onbudget.lab.load import open_loop, poisson
-from onbudget.middleware.shedding.lanes import MAX_LANES, Lanes
+from onbudget.middleware.shedding.partitions import MAX_LANES, Lanes
 from tests.middleware.asgi import Caller
 
 pytestmark = pytest.mark.looptime(noop_cycles=0)

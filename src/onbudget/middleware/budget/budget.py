@@ -15,8 +15,8 @@ from onbudget.durations import format_duration
 from onbudget.http.semantics import READS
 from onbudget.middleware.asgi import Message, Receive, Scope, Send, discard, has_body, header
 from onbudget.middleware.budget import body_limit
-from onbudget.middleware.budget.advice import for_budget
-from onbudget.middleware.budget.cancelling import Handler, answer_nobody
+from onbudget.middleware.budget.cancel_points import Handler, answer_nobody
+from onbudget.middleware.budget.log_hints import for_budget
 from onbudget.middleware.budget.receive_buffer import Inbox
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.problems import send_problem
@@ -83,7 +83,7 @@ class Budget(Handler):
         self.began = now = context.arrived
         """Its arrival, moved on by the time spent waiting for its body."""
         self.is_read = scope["method"] in READS
-        self.callers_end = now + asked
+        self.caller_deadline = now + asked
         # A write follows its route's budget alone: a hasty caller must not stop it half way.
         budget = asked if self.is_read and asked < own else own
         self.deadline = RequestDeadline(timers.clock, now + budget, budget, None, budget < own)
@@ -145,7 +145,7 @@ class Budget(Handler):
         listening = inbox.body_delivered
         self._listeners += listening
         try:
-            message = await (inbox.get() if inbox.body_read else self.off_the_clock(inbox.get()))
+            message = await (inbox.get() if inbox.body_read else self.pause_while(inbox.get()))
             if message["type"] == "http.disconnect":
                 self._caller_left()
                 if listening and not (self.is_read or self._complete):
@@ -157,7 +157,7 @@ class Budget(Handler):
         finally:
             self._listeners -= listening
 
-    async def off_the_clock(self, wait: Awaitable[T]) -> T:
+    async def pause_while(self, wait: Awaitable[T]) -> T:
         """The clock stands still while we wait for a body, be it this request's or that of an
         upload ahead of it. `read_timeout` bounds that."""
         if self.gave_up_at is not None or self._waiting_since is not None:

@@ -7,7 +7,7 @@ from onbudget.deadlines.scope import RequestDeadline, request_deadline
 from onbudget.errors import causes, response_behind, status_for
 from onbudget.http.semantics import retry_after
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
-from onbudget.middleware.budget.advice import for_error
+from onbudget.middleware.budget.log_hints import for_error
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.problems import DO_NOT_RETRY, forbid_retry, send_problem
 from onbudget.retries.nesting import InnerCalls, request_calls

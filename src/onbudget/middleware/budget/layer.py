@@ -8,8 +8,8 @@ from onbudget.config.settings import RequestSettings
 from onbudget.deadlines.headers import INBOUND_DEADLINES, read_deadline
 from onbudget.deadlines.scope import current_deadline
 from onbudget.middleware.asgi import App, Receive, Scope, Send, has_body
-from onbudget.middleware.budget.advice import for_budget
 from onbudget.middleware.budget.budget import Budget
+from onbudget.middleware.budget.log_hints import for_budget
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.problems import send_problem
 from onbudget.telemetry import logs

@@ -8,7 +8,7 @@ harmless. A random key is bound only to those that look like credentials.
 import re
 from typing import NamedTuple
 
-from onbudget.middleware.asgi import Header, Scope
+from onbudget.middleware.asgi import HeaderField, Scope
 from onbudget.middleware.idempotency import transport_headers
 from onbudget.middleware.idempotency.header_syntax import name_of, split, without
 from onbudget.middleware.idempotency.hosts import HOST_HEADERS, hosts, is_address
@@ -66,14 +66,14 @@ def binding(scope: Scope, key: str) -> Binding:
     )
 
 
-def _lines(headers: list[Header]) -> list[bytes]:
+def _lines(headers: list[HeaderField]) -> list[bytes]:
     # The values of one name keep their order: an app may believe the first, or the last.
     return [b"%b:%b" % field for field in sorted(headers, key=lambda field: field[0])]
 
 
-def _lasting(headers: list[Header]) -> list[Header]:
+def _lasting(headers: list[HeaderField]) -> list[HeaderField]:
     """The headers, except for the hosts, without whatever changes between tries."""
-    kept: list[Header] = []
+    kept: list[HeaderField] = []
     cookies = []
     for name, value in headers:
         if name == b"cookie":

@@ -160,7 +160,7 @@ class _Bid:
         clock = budget.deadline.clock
         began = clock()
         own = min(budget.deadline.left(), LONGEST_WAIT)
-        waits_until = began + _a_little_under(min(own, budget.callers_end - began))
+        waits_until = began + _a_little_under(min(own, budget.caller_deadline - began))
         patience = min(_a_little_under(own), STORE_PATIENCE)
         waiting = False
         while True:

@@ -10,7 +10,9 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from onbudget.config.settings import RequestSettings
+from onbudget.deadlines.cancel_scope import CancelScope
 from onbudget.deadlines.timers import Timer
+from onbudget.errors import stopped_waiting
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.budget.budget import Budget
 from onbudget.middleware.context import CONTEXT, RequestContext
@@ -18,7 +20,6 @@ from onbudget.middleware.idempotency import redirects
 from onbudget.middleware.idempotency.spool import Spool
 from onbudget.middleware.idempotency.stores.keeper import Keeper
 from onbudget.middleware.idempotency.stores.protocol import Claim, Response
-from onbudget.middleware.idempotency.timeouts import stopped_waiting
 from onbudget.middleware.problems import forbid_retry
 from onbudget.retries.keys import DerivedKeys
 
@@ -64,6 +65,7 @@ class Recording:
         self._visit: RequestContext = scope[CONTEXT]
         self._budget: Budget = scope[CONTEXT].budget
         self._transaction = self._visit.route.settings.transaction
+        self._cancel_scope = CancelScope(asyncio.get_running_loop())
         self._head: Response | None = None
         self._body = _Body.OPEN
         self._length: int | None = None
@@ -226,8 +228,9 @@ class Recording:
             return False
         return (
             (status == 504 and self._visit.failed_with is None)
-            or self._budget.cancelled_by_others()
-            or stopped_waiting(error, *self._budget.deadline.errors)
+            or self._cancel_scope.cancelled_by_others()
+            or self._budget.deadline.wait_abandoned
+            or stopped_waiting(error)
         )
 
     async def _settle(self, *, frees: bool) -> None:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from onbudget.middleware.asgi import Header
+from onbudget.middleware.asgi import HeaderField
 from onbudget.middleware.idempotency.header_syntax import name_of, split, values_of, without
 
 _SIGV4 = ({b"credential"}, {b"signature", b"signedheaders"})
@@ -129,7 +129,7 @@ _REDUCERS: dict[bytes, Callable[[bytes], bytes]] = {
 }
 
 
-def without_signatures(headers: list[Header], *, random_key: bool) -> list[Header]:
+def without_signatures(headers: list[HeaderField], *, random_key: bool) -> list[HeaderField]:
     """The headers, less what a signer or a gateway makes anew for each try."""
     if any(_SIGNATURE_HEADER.search(name) for name, _ in headers):
         # A key id elsewhere may be a gateway's or a whole app's, with a secret for each user.
@@ -153,19 +153,19 @@ def _signature(value: bytes, signer_is_elsewhere: bool) -> bytes:
     return b"" if signer_is_elsewhere else value
 
 
-def _inputs_name_their_keys(headers: list[Header]) -> bool:
+def _inputs_name_their_keys(headers: list[HeaderField]) -> bool:
     """In RFC 9421, `Signature-Input` has an entry for each signature in `Signature`."""
     entries = split(b",".join(v for name, v in headers if name == b"signature-input"), b",")
     return bool(entries) and all(values_of(split(entry, b";"), {b"keyid"}) for entry in entries)
 
 
-def _is_key_id(field: Header) -> bool:
+def _is_key_id(field: HeaderField) -> bool:
     name, value = field
     # Linkerd's header names the last hop, which is often one gateway for all callers.
     return bool(value and _KEY_ID_HEADER.search(name)) and name != b"l5d-client-id"
 
 
-def _has_time(field: Header) -> bool:
+def _has_time(field: HeaderField) -> bool:
     """With no time or nonce, a repeat has the same signature. It might as well be compared."""
     name, value = field
     if _SIGNATURE_HEADER.search(name):

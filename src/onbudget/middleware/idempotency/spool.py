@@ -5,8 +5,9 @@ import os
 import tempfile
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, TypeVar
+
+from onbudget.deadlines.threads import InternalExecutor
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Spools:
     def __init__(self, memory: int) -> None:
         self.free = memory
         # One thread, so that the work on a file is done in order, even after a cancellation.
-        self.thread = ThreadPoolExecutor(1, "onbudget-spool")
+        self.thread = InternalExecutor(1, "onbudget-spool")
 
 
 class Spool:

@@ -11,8 +11,8 @@ from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.middleware.budget.budget import Budget
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.problems import send_problem
-from onbudget.middleware.shedding.lanes import Lane, Lanes
 from onbudget.middleware.shedding.loop_lag import Backlog
+from onbudget.middleware.shedding.partitions import Lane, Lanes
 
 DEAR = 0.005
 """A lane whose requests take less than this cannot be using more CPU than that on each."""
@@ -20,7 +20,7 @@ MAKE_WAY_FOR = 0.5
 """Sheddable routes are refused for this long after a normal one had to be."""
 
 
-class OverloadLayer:
+class SheddingLayer:
     def __init__(self, app: App, settings: RequestSettings) -> None:
         self._app, self._settings = app, settings
         self._lanes = Lanes()

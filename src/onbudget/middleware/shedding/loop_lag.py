@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Hashable
 
-from onbudget.middleware.shedding.congestion import CALM_AFTER
+from onbudget.middleware.shedding.concurrency import CALM_AFTER
 
 TICK_EVERY = 0.01
 PUNCTUAL = 0.002

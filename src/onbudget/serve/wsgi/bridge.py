@@ -69,7 +69,7 @@ class Bridge:
                 await self._run(environ, body, receive, send)
             else:
                 budget, turn = _budget(environ), self._large_uploads.acquire()
-                await (budget.off_the_clock(turn) if budget else turn)
+                await (budget.pause_while(turn) if budget else turn)
                 try:
                     await self._run(environ, body, receive, send)
                 finally:

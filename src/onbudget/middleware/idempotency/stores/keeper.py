@@ -10,10 +10,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+from onbudget.deadlines.threads import InternalExecutor
 from onbudget.middleware.idempotency.stores.protocol import (
     Claim,
     Keys,
@@ -34,7 +34,7 @@ Change = Callable[[], None]
 class Keeper:
     def __init__(self, keys: Keys, beat: float = BEAT) -> None:
         self._keys, self._beat = keys, beat
-        self._pool = ThreadPoolExecutor(keys.threads, "onbudget-keys")
+        self._pool = InternalExecutor(keys.threads, "onbudget-keys")
         self._outage = Outage("Writes with an Idempotency-Key get 503")
         self._reported_full = -math.inf
         self._held: dict[str, Claim] = {}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from onbudget.config.settings import RequestSettings
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.context import CONTEXT, RequestContext
-from onbudget.middleware.counting import Counting
+from onbudget.middleware.double_counting import Counting
 from onbudget.middleware.problems import send_problem
 from onbudget.middleware.storage.folders import make_private, store_root
 from onbudget.middleware.storage.sharing import Shared, announce
@@ -33,7 +33,7 @@ access_log = logging.getLogger("onbudget.access")
 _tally: "WorkerMetrics | OSError | None" = None
 
 
-class ObservationLayer:
+class TelemetryLayer:
     def __init__(self, app: App, settings: RequestSettings) -> None:
         self._app, self._settings = app, settings
         self._always = settings.metrics or settings.access_log

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from onbudget.config.routes import Route
-from onbudget.middleware.shedding.congestion import Congestion
+from onbudget.middleware.shedding.concurrency import Congestion
 
 MAX_BRANCHES = 32
 MAX_DEPTH = 10
