@@ -47,7 +47,7 @@ async def timed(guard, **request):
 
 
 async def interleaved(rounds, **requests):
-    """The times of each kind of request, taken in turn so that all meet the same machine."""
+    """The times of each kind of request, interleaved so that all see the same conditions."""
     times = {kind: [] for kind in requests}
     for _ in range(rounds):
         for kind, request in requests.items():
@@ -154,7 +154,7 @@ async def admitted(folder, instances, workers, store):
 
 
 async def accuracy(folder, redis):
-    expected, held = RATE * SECONDS + BURST, True
+    expected, passed = RATE * SECONDS + BURST, True
     print(f"Admitted of {3 * RATE} a second for {SECONDS} s; rate x time + burst is {expected}")
     for title, *layout in [
         ("1 worker", 1, 1, "embedded"),
@@ -164,8 +164,8 @@ async def accuracy(folder, redis):
     ]:
         count, workers = await admitted(folder, *layout)
         print(f"  {title:36}{count:8} {count / expected - 1:+.1%}, by {workers} workers")
-        held &= abs(count / expected - 1) <= 0.05
-    return held
+        passed &= abs(count / expected - 1) <= 0.05
+    return passed
 
 
 async def hang(folder, redis):
@@ -193,7 +193,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default=",".join(parts))
     if not all(run_interruptibly(run([parts[p] for p in parser.parse_args().only.split(",")]))):
-        sys.exit("A figure falls short.")
+        sys.exit("A figure is outside its limit.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import typer
 from onbudget.errors import ConfigError
 
 if TYPE_CHECKING:
-    from onbudget.middleware.idempotency.stores.protocol import Claim, Keys
+    from onbudget.middleware.idempotency.stores.protocol import Claim, KeyStore
 
 app = typer.Typer(
     help="Find and release the idempotency keys of writes whose outcome is unknown.",
@@ -22,20 +22,20 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[
-    Path | None, typer.Option(help="The settings.", show_default="onbudget.toml, if present")
+    Path | None, typer.Option(help="The settings file.", show_default="onbudget.toml, if present")
 ]
-Name = Annotated[str | None, typer.Option(help="The app.", show_default="the settings', or all")]
-Url = Annotated[str | None, typer.Option(help='"embedded" or a Redis URL, if not the settings\'.')]
-Folder = Annotated[str | None, typer.Option(help="The embedded store's, if not the settings'.")]
+Name = Annotated[str | None, typer.Option(help="The app's name.", show_default="name, or all apps")]
+Url = Annotated[str | None, typer.Option(help='"embedded" or a Redis URL. It overrides the file.')]
+Folder = Annotated[str | None, typer.Option(help="The embedded store's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-class Unknown(NamedTuple):
+class UnknownWrite(NamedTuple):
     name: str
-    keys: "Keys"
+    store: "KeyStore"
     claim: "Claim"
 
-    def facts(self) -> dict[str, str | None]:
+    def fields(self) -> dict[str, str | None]:
         started = datetime.fromtimestamp(self.claim.started, UTC).isoformat(timespec="seconds")
         return {
             "key": self.claim.key,
@@ -55,9 +55,9 @@ def list_keys(
     as_json: Json = False,
 ) -> None:
     """List the writes that were interrupted. Their repeats are refused until they are released."""
-    with _unknown(config, name=name, store=store, store_dir=store_dir) as (place, found):
+    with _unknown_writes(config, name=name, store=store, store_dir=store_dir) as (place, found):
         if as_json:
-            print(json.dumps({"unknown": [entry.facts() for entry in found]}))
+            print(json.dumps({"unknown": [entry.fields() for entry in found]}))
         else:
             print(_table(found) if found else f"No write has an unknown outcome in {place}.")
 
@@ -66,7 +66,7 @@ def list_keys(
 def release(
     key: Annotated[str, typer.Argument(help="A key that `onbudget keys list` shows.")],
     caller: Annotated[
-        str | None, typer.Option(help='Its caller as listed, or "-" for none, if several have it.')
+        str | None, typer.Option(help='If several callers have the key: one as listed, or "-".')
     ] = None,
     config: ConfigFile = None,
     name: Name = None,
@@ -75,14 +75,16 @@ def release(
     as_json: Json = False,
 ) -> None:
     """Let the next repeat of an interrupted write run. First make sure that it took no effect."""
-    with _unknown(config, name=name, store=store, store_dir=store_dir) as (place, found):
+    with _unknown_writes(config, name=name, store=store, store_dir=store_dir) as (place, found):
         found = [e for e in found if e.claim.key == key and caller in (None, e.claim.caller or "-")]
         if len(found) > 1:
-            raise ConfigError(f"Several have this key. Add --name or --caller.\n{_table(found)}")
+            raise ConfigError(
+                f"Several writes have this key. Add --name or --caller.\n{_table(found)}"
+            )
         for entry in found:
-            entry.keys.release(entry.claim)
+            entry.store.release(entry.claim)
     if as_json:
-        print(json.dumps({"released": [entry.facts() for entry in found]}))
+        print(json.dumps({"released": [entry.fields() for entry in found]}))
     elif found:
         print(f"Released {key!r}. Its next repeat will run.")
     else:
@@ -91,15 +93,18 @@ def release(
 
 
 @contextmanager
-def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, list[Unknown]]]:
-    """Where we looked, and what is there, oldest first."""
+def _unknown_writes(
+    config: Path | None, **flags: str | None
+) -> Iterator[tuple[str, list[UnknownWrite]]]:
+    """The place that was searched, and the writes with an unknown outcome, oldest first."""
     from onbudget.config.loading import load_if_present
     from onbudget.config.schema import build
     from onbudget.config.settings import RequestSettings
-    from onbudget.middleware.idempotency.stores.protocol import StoreError
+    from onbudget.middleware.idempotency.stores.opening import open_keys
     from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
+    from onbudget.middleware.storage.errors import StoreError
     from onbudget.middleware.storage.folders import store_root
-    from onbudget.middleware.storage.store import open_keys, redis_url
+    from onbudget.middleware.storage.redis_url import redis_url
 
     server = load_if_present(config).server
     table = {key: getattr(server, key) if flag is None else flag for key, flag in flags.items()}
@@ -108,7 +113,7 @@ def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, li
     try:
         if url is not None:
             names = [str(settings.name)]
-        else:  # Only stores that exist: to look must not create one.
+        else:  # Open only stores that exist, because listing must not create one.
             folders = list(root.iterdir()) if root.exists() else []
             names = [unquote(folder.name) for folder in folders if (folder / FILE).exists()]
             if flags["name"] and flags["name"] not in names:
@@ -117,22 +122,20 @@ def _unknown(config: Path | None, **flags: str | None) -> Iterator[tuple[str, li
             names = [name for name in names if settings.name in (None, name)]
         place = "Redis" if url else str(root)
         with ExitStack() as stack:
-            stores = {
-                name: stack.enter_context(closing(open_keys(url, root, name))) for name in names
-            }
-            found = [
-                Unknown(n, keys, claim) for n, keys in stores.items() for claim in keys.unknown()
-            ]
+            found = []
+            for name in names:
+                store = stack.enter_context(closing(open_keys(url, root, name)))
+                found += [UnknownWrite(name, store, claim) for claim in store.unknown_claims()]
             yield place, sorted(found, key=lambda entry: entry.claim.started)
     except (StoreError, OSError) as error:
         raise ConfigError(str(error)) from None
 
 
-def _table(found: list[Unknown]) -> str:
+def _table(found: list[UnknownWrite]) -> str:
     # Callers chose the paths, so nothing in them may reach the terminal as a control code.
-    rows = [[column.upper() for column in found[0].facts()]]
+    rows = [[column.upper() for column in found[0].fields()]]
     for entry in found:
-        cells = [cell or "-" for cell in entry.facts().values()]
+        cells = [cell or "-" for cell in entry.fields().values()]
         rows.append([cell if cell.isprintable() else ascii(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,7 +1,7 @@
-"""The middleware: the inbound layers, in their one fixed order."""
+"""The middleware, which puts the layers in their fixed order."""
 
+import asyncio
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict, Unpack
 
@@ -10,6 +10,7 @@ from onbudget.config.schema import build, keys_of
 from onbudget.config.settings import RequestSettings, RouteSettings
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
+from onbudget.middleware.app_stores import AppStores
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.budget.cancel_points import add_cancel_points
 from onbudget.middleware.budget.failures import FailureLayer
@@ -21,16 +22,15 @@ from onbudget.middleware.idempotency.layer import IdempotencyLayer
 from onbudget.middleware.interfaces import interface_of
 from onbudget.middleware.paths import Paths
 from onbudget.middleware.probes import PROBES, answer_probe
-from onbudget.middleware.ratelimit.layer import RateLimitLayer, limits_rate
+from onbudget.middleware.ratelimit.layer import RateLimitLayer, has_rate_limit
 from onbudget.middleware.shedding.layer import SheddingLayer
-from onbudget.middleware.storage import command_line, naming
-from onbudget.middleware.storage.platforms import refuse_default_store
-from onbudget.middleware.storage.store import Store
+from onbudget.middleware.starlette_stack import is_inside_starlette
+from onbudget.middleware.storage.server_calls import is_from_server, server_loops
 from onbudget.middleware.telemetry import METRICS_PATH, TelemetryLayer, answer_scrape
 
 GUARDED = "onbudget.guarded"
-"""Left in the lifespan's state, so that `onbudget serve` knows that the app has a middleware."""
-_MOST_ADDRESSES = 16
+"""A key in the lifespan's state. It tells `onbudget serve` that the app has a middleware."""
+_NO_ADDRESS = object()
 
 
 class Configured(Protocol):
@@ -71,9 +71,9 @@ class Middleware:
 
     Args:
         config: A loaded `onbudget.toml`. The other arguments override it.
-        routes: Settings for single routes, as `{"POST /reports": {"budget": 8}}`.
-        caller: Names the caller of a request, given its ASGI scope. Each caller has its own
-            `caller_rate` and its own idempotency keys.
+        routes: Settings for single routes, such as `{"POST /reports": {"budget": 8}}`.
+        caller: A function that takes a request's ASGI scope, and returns the name of its caller.
+            Each caller has its own `caller_rate` and its own idempotency keys.
         options: The request-level keys of `[server]`.
     """
 
@@ -87,13 +87,12 @@ class Middleware:
         **options: Unpack[Options],
     ) -> None:
         self.app = app
-        self._fault: ConfigError | None = None
-        self._store: Store | None = None
-        self._located = False
-        self._addresses: set[str] = set()
-        self._last_address: object = object()
+        self._error: ConfigError | None = None
+        self._stores: AppStores | None = None
+        self._ready_address = _NO_ADDRESS
+        """An HTTP request to this address needs no more set-up."""
+        self._has_had_request = False
         self._cors = Cors(app)
-        self._paths: Paths | None = None
         try:
             if interface_of(app) == "wsgi":
                 raise ConfigError(
@@ -106,120 +105,112 @@ class Middleware:
                 listed[key] = build(RouteSettings, table, f"routes[{key!r}]:", written=False)
             self._routes = RouteTable(listed)
             self._own_paths = (*PROBES, METRICS_PATH) if self.settings.metrics else PROBES
-            self._chain = self._layers(listed, caller)
-            # Under any other program, only the first call shows whether a server makes it.
-            if self._store and self.settings.store is None and command_line.server():
-                refuse_default_store()
+            self._chain = self._build_layers(listed, caller)
             self._observed = TelemetryLayer(self._chain, self.settings)
-        except ConfigError as fault:
-            # Starlette builds its middleware inside the lifespan call. Servers take an error
-            # there for a lack of lifespan support, and start regardless.
-            if sys._getframe(1).f_code.co_name != "build_middleware_stack":
+        except ConfigError as error:
+            # Starlette builds its middleware during the lifespan call. If that call raises, a
+            # server assumes that the app has no lifespan, and starts anyway.
+            if not is_inside_starlette(app):
                 raise
-            self._fault = fault
+            self._error = error
 
-    def _layers(
+    def _build_layers(
         self, routes: Mapping[str, RouteSettings], caller: Callable[[Scope], str | None] | None
     ) -> App:
-        """Innermost first. A request meets them in the opposite order."""
-        # Bound methods, which Python calls faster than it does instances.
+        """Build the innermost layer first. A request passes them in the opposite order."""
+        # Python calls a bound `__call__` faster than it calls an instance.
         chain: App = FailureLayer(self.app).__call__
         callers = Callers(self.settings, caller)
         if self.settings.idempotency:
-            self._store = Store(self.settings)
-            chain = IdempotencyLayer(chain, self.settings, callers, self._store).__call__
+            self._stores = AppStores(self.settings, (self, self.app))
+            chain = IdempotencyLayer(chain, self.settings, callers, self._stores.keys).__call__
         elif any(route.require_key or route.transaction for route in routes.values()):
             raise ConfigError("require_key and transaction need idempotency, which is off.")
         self._budgets = BudgetLayer(chain, self.settings)
         chain = SheddingLayer(self._budgets.__call__, self.settings).__call__
         self._websockets: App = self.app
-        if limits_rate(self.settings, routes):
-            self._store = self._store or Store(self.settings)
-            limits = self.settings, routes, callers, self._store
+        if has_rate_limit(self.settings, *routes.values()):
+            self._stores = self._stores or AppStores(self.settings, (self, self.app))
+            limits = self.settings, routes, callers, self._stores.buckets
             chain = RateLimitLayer(chain, *limits).__call__
             self._websockets = RateLimitLayer(self.app, *limits)
         return chain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("server") != self._last_address:
-            await self.find_store(scope)
-        if scope["type"] == "lifespan":
-            await self._lifespan(scope, receive, send)
-            return
-        if self._fault is not None:
-            raise ConfigError(str(self._fault))
-        paths = self._paths or self._look_into_app()
-        is_http, own = scope["type"] == "http", self._own_paths
-        if not (is_http or scope["type"] == "websocket"):
-            await self.app(scope, receive, send)
-        elif not (is_http and scope["path"].endswith(own) and paths.routed(scope) in own):
-            route = UNLISTED
-            if not self._routes.is_empty:  # A WebSocket has no method.
-                route = self._routes.match(scope.get("method", "GET"), paths.routed(scope))
-            scope[CONTEXT] = context = RequestContext(route, scope.get(CONTEXT), self._cors)
-            chain, outer_app = self._websockets, scope.get("app")
-            if is_http:
-                chain = self._observed if self._observed.wanted() else self._chain
+        is_http = scope["type"] == "http"
+        if not is_http or scope.get("server") != self._ready_address:
+            is_final = await self.find_store(scope)
+            if scope["type"] == "lifespan":
+                return await self._lifespan(scope, receive, send)
+            if self._error is not None:
+                raise ConfigError(str(self._error))
+            if not self._has_had_request:  # Only now does the app have all its routes.
+                self._budgets.has_cancel_points = add_cancel_points(self.app)
+                self._paths, self._has_had_request = Paths(self.app), True
+            if not (is_http or scope["type"] == "websocket"):
+                return await self.app(scope, receive, send)
+            self._ready_address = scope.get("server") if is_final else _NO_ADDRESS
+        paths, own = self._paths, self._own_paths
+        if is_http and scope["path"].endswith(own) and paths.routed(scope) in own:
+            return await self._answer_own_path(scope, receive, send)
+
+        route = UNLISTED
+        if not self._routes.is_empty:  # A WebSocket has no method.
+            route = self._routes.match(scope.get("method", "GET"), paths.routed(scope))
+        scope[CONTEXT] = context = RequestContext(route, scope.get(CONTEXT), self._cors)
+        chain, outer_app = self._websockets, paths.is_hidden and scope.get("app")
+        if is_http:
+            chain = self._observed if self._observed.wanted() else self._chain
+        try:
+            await chain(scope, receive, send)
+        finally:  # This also breaks a reference cycle, which would be costly to collect.
+            scope[CONTEXT] = outer = context.outer
+            if outer is not None:
+                outer.refusal = context.refusal
+            if paths.is_hidden and scope.get("app") is not outer_app:
+                paths.learn_from(scope["app"])
+
+    async def aclose(self) -> None:
+        """Store the last outcomes and close the store. Call it if the app has no lifespan."""
+        if self._stores is not None:
+            await self._stores.close()
+
+    async def find_store(self, scope: Scope) -> bool:
+        """Locate the stores. Return whether that is final for calls to this scope's address."""
+        if is_from_server(scope):
+            server_loops.add(asyncio.get_running_loop())
+        if self._stores is not None and self._error is None:
             try:
-                await chain(scope, receive, send)
-            finally:  # This also breaks a cycle, which would cost more to collect than all of this.
-                scope[CONTEXT] = outer = context.outer
-                if outer is not None:
-                    outer.refusal = context.refusal
-                if paths.is_hidden and scope.get("app") is not outer_app:
-                    paths.learn_from(scope["app"])
-        elif paths.routed(scope) == METRICS_PATH:
+                return await self._stores.locate(scope)
+            except ConfigError as error:
+                self._error, self._ready_address = error, _NO_ADDRESS
+        return self._error is None
+
+    async def _answer_own_path(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._paths.routed(scope) == METRICS_PATH:
             await answer_scrape(scope, send, self.settings)
         elif self.settings.probes:
             await answer_probe(scope, send)
         else:
             await self.app(scope, receive, send)
 
-    def _look_into_app(self) -> Paths:
-        """With the first request, by when the app has all its routes."""
-        self._budgets.has_cancel_points = add_cancel_points(self.app)
-        self._paths = Paths(self.app)
-        return self._paths
-
-    async def aclose(self) -> None:
-        """Store the last outcomes and let go of the store, for an app that has no lifespan."""
-        if self._store is not None:
-            await self._store.close()
-
-    async def find_store(self, scope: Scope) -> None:
-        """Tell the store which app this is, and on which address a call has come in."""
-        self._last_address = address = scope.get("server")
-        if self._store is None or self._fault is not None:
-            return
-        if not self._located:
-            self._located = True
-            try:
-                naming.locate(self._store, self.settings, scope, (self, self.app))
-            except ConfigError as fault:
-                self._fault = fault
-        # An adapter such as Mangum takes the address from the Host header, so there may be any.
-        if len(self._addresses) < _MOST_ADDRESSES and str(address) not in self._addresses:
-            self._addresses.add(str(address))
-            if self.settings.idempotency:
-                await self._store.serve_on(naming.addresses(scope))
-
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.get("state", {})[GUARDED] = self
 
         async def close_and_send(message: Message) -> None:
-            if self._store is not None and message["type"].startswith("lifespan.shutdown."):
-                await self._store.end_lifespan()
+            if self._stores is not None and message["type"].startswith("lifespan.shutdown."):
+                await self._stores.end_lifespan()
             await send(message)
 
-        if self._fault is None:
+        if self._error is None:
             await self.app(scope, receive, close_and_send)
         else:
             await receive()
-            await send({"type": "lifespan.startup.failed", "message": str(self._fault)})
+            await send({"type": "lifespan.startup.failed", "message": str(self._error)})
 
 
 def _settings(config: Configured | None, options: Mapping[str, Any]) -> RequestSettings:
-    # Where state is kept is the deployment's business, so an app with no file takes that too.
+    # The deployment decides where state is kept, so these apply even without `config`.
     table: dict[str, Any] = {
         key: value
         for key in ("store", "store_dir", "name")
@@ -227,7 +218,7 @@ def _settings(config: Configured | None, options: Mapping[str, Any]) -> RequestS
     }
     if config is not None:
         table = {key: getattr(config.server, key) for key in keys_of(RequestSettings)}
-        # A burst that followed from the file's rate follows from the new one.
+        # If `options` has another rate, the default burst is computed again.
         for rate, burst in (("rate", "burst"), ("caller_rate", "caller_burst")):
             if rate in options:
                 del table[burst]

@@ -94,7 +94,7 @@ async def outcomes(guard, key, *tries):
 
 @pytest.mark.parametrize("key", [NATURAL_KEY, RANDOM_KEY])
 @pytest.mark.parametrize("signer", SIGNERS)
-async def test_a_signer_may_sign_anew_but_not_change(guard, key, signer):
+async def test_a_signer_may_sign_again_but_not_change(guard, key, signer):
     sign = SIGNERS[signer]
     assert await outcomes(guard, key, sign("ann", 1), sign("ann", 2), sign("bob", 1)) == [201, 422]
 
@@ -111,7 +111,7 @@ async def test_a_signature_with_no_signer_may_change_only_with_a_random_key(
 
 @pytest.mark.parametrize("router", ROUTERS)
 async def test_the_tenant_counts_in_a_header_that_also_changes(guard, router):
-    tries = [ROUTERS[router](*facts) for facts in [("ann", 1), ("ann", 2), ("bob", 1)]]
+    tries = [ROUTERS[router](*fields) for fields in [("ann", 1), ("ann", 2), ("bob", 1)]]
     assert await outcomes(guard, NATURAL_KEY, *tries) == [201, 422]
 
 

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from onbudget.middleware.idempotency.stores.keeper import Keeper
-from onbudget.middleware.idempotency.stores.protocol import Record, StoreError
-from onbudget.middleware.idempotency.stores.redis_keys import RedisKeys
-from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeys
-from onbudget.middleware.ratelimit import redis_limits, shared_buckets
+from onbudget.middleware.idempotency.stores.async_store import AsyncKeyStore
+from onbudget.middleware.idempotency.stores.protocol import Record
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
+from onbudget.middleware.ratelimit import redis_buckets, shared_buckets
 from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.storage import folders
+from onbudget.middleware.storage.errors import StoreError
 from tests.conftest import eventually
 from tests.middleware.calls import Handler, call, until
-from tests.middleware.idempotency.test_contract import CREATED, bid
+from tests.middleware.idempotency.test_contract import CREATED, new_claim
 
 
 def logged(caplog):
@@ -50,7 +51,7 @@ def garble(file, start):
         (lambda file: garble(file, 4096), "malformed"),
         (lambda file: file.write_bytes(file.read_bytes()[:5000]), "malformed"),
         (lambda file: execute(file, "PRAGMA user_version = 2"), "version 2"),
-        (lambda file: execute(file, "PRAGMA user_version = 0"), "not a store of onbudget's"),
+        (lambda file: execute(file, "PRAGMA user_version = 0"), "not an onbudget store"),
     ],
 )
 async def test_a_damaged_store_refuses_keyed_writes_and_is_left_alone(
@@ -85,11 +86,11 @@ def test_a_newer_store_that_was_killed_keeps_its_log(tmp_path):
     for name, data in left.items():
         (tmp_path / name).write_bytes(data)
     with pytest.raises(StoreError, match="version 2"):
-        SqliteKeys(tmp_path).claim(bid())
+        SqliteKeyStore(tmp_path).acquire(new_claim())
     assert {name: (tmp_path / name).read_bytes() for name in left} == left
 
 
-async def test_a_locked_store_holds_up_nobody_else_and_uses_up_no_key(guard, tmp_path):
+async def test_a_locked_store_blocks_no_other_request_and_uses_up_no_key(guard, tmp_path):
     app = guard(
         handler := Handler(), name="a", store_dir=str(tmp_path), routes={"/b": {"budget": 0.2}}
     )
@@ -128,9 +129,9 @@ def test_the_default_folder_outlasts_a_reboot(monkeypatch, tmp_path):
 
 def test_expired_records_and_dead_holders_do_not_pile_up(tmp_path):
     (tmp_path / "holder-dead").touch()
-    with closing(SqliteKeys(tmp_path, lifetime=0)) as store:
+    with closing(SqliteKeyStore(tmp_path, lifetime=0)) as store:
         for key in range(200):
-            store.claim(claim := bid(str(key)))
+            store.acquire(claim := new_claim(str(key)))
             store.finish(claim, CREATED)
     assert execute(tmp_path / FILE, "SELECT count(*) FROM records")[0][0] <= 2
     assert not list(tmp_path.glob("holder-*"))
@@ -146,26 +147,26 @@ async def test_limits_carry_on_where_they_cannot_be_shared(guard, tmp_path, monk
 
 @pytest.fixture
 def on_redis(guard, own_redis, name, monkeypatch):
-    monkeypatch.setattr(redis_limits, "_FIRST_CONTACT", 5)
+    monkeypatch.setattr(redis_buckets, "_CONNECT_WAIT", 5)
     return lambda app, **options: guard(app, store=own_redis.url, name=name, **options)
 
 
 def limit_keys(server):
-    probe = b"%x" % redis_limits._PROBE.tag
+    probe = b"%x" % redis_buckets._PROBE.tag
     return [key for key in server.client.keys("*:limit:*") if not key.endswith(probe)]
 
 
-async def test_while_redis_hangs_limits_go_on_from_its_state_and_settle_up(
+async def test_while_redis_hangs_limits_go_on_from_its_state_and_are_charged_later(
     on_redis, own_redis, monkeypatch
 ):
-    monkeypatch.setattr(redis_limits, "PATIENCE", 20)
+    monkeypatch.setattr(redis_buckets, "ANSWER_TIMEOUT", 20)
     app = on_redis(Handler(), rate=0.001, burst=10)
     assert [(await call(app)).status for _ in range(4)] == [201] * 4
-    monkeypatch.setattr(redis_limits, "PATIENCE", 0.008)
+    monkeypatch.setattr(redis_buckets, "ANSWER_TIMEOUT", 0.008)
     with own_redis.paused():
         assert (await call(app)).status == 201
         # No request after the first waits at all.
-        assert isinstance(app._store.limits.take([Bucket.of("other", 1e6, 1)]), float)
+        assert isinstance(app._stores.buckets.store.take([Bucket.of("other", 1e6, 1)]), float)
         assert [(await call(app)).status for _ in range(7)] == [201] * 5 + [429] * 2
 
     def debts():
@@ -212,7 +213,7 @@ async def test_a_hung_redis_loses_no_response_and_uses_up_no_key(on_redis, own_r
 
 
 async def test_a_cancelled_check_leaves_no_reply_for_the_next(on_redis, own_redis, monkeypatch):
-    monkeypatch.setattr(redis_limits, "PATIENCE", 20)
+    monkeypatch.setattr(redis_buckets, "ANSWER_TIMEOUT", 20)
     app = on_redis(Handler(), routes={"/spent": {"rate": 0.001}, "/free": {"rate": 1000}})
     await call(app, "POST /spent")
     for cancelled, following, status in (("/free", "/spent", 429), ("/spent", "/free", 201)):
@@ -226,7 +227,7 @@ async def test_a_cancelled_check_leaves_no_reply_for_the_next(on_redis, own_redi
 async def test_scripts_survive_a_flush_use_redis_clock_and_set_expiries(
     on_redis, own_redis, monkeypatch, caplog
 ):
-    monkeypatch.setattr(redis_limits, "PATIENCE", 20)
+    monkeypatch.setattr(redis_buckets, "ANSWER_TIMEOUT", 20)
     app = on_redis(handler := Handler(), rate=0.01, burst=4, caller_rate=0.01, caller_burst=9)
     running = await handler.hold(call(app, key="running"))
     own_redis.client.script_flush()
@@ -236,8 +237,8 @@ async def test_scripts_survive_a_flush_use_redis_clock_and_set_expiries(
     handler.gate.set()
     await running
     assert [(await call(app, key="running")).status for _ in range(3)] == [201, 201, 429]
-    with closing(RedisKeys(own_redis.url, "other")) as store:
-        store.release(bid())
+    with closing(RedisKeyStore(own_redis.url, "other")) as store:
+        store.release(new_claim())
     keys = own_redis.client.keys()
     assert {key.split(b":")[2] for key in keys} == {b"key", b"limit", b"void"}
     assert all(own_redis.client.pttl(key) != -1 for key in keys)
@@ -266,36 +267,36 @@ async def test_a_wrong_password_is_logged_without_the_password(guard, tmp_path, 
 
 
 def test_a_claim_that_arrives_after_its_release_takes_nothing(shared_redis, name):
-    with closing(RedisKeys(shared_redis.url, name)) as store:
-        store.release(late := bid())
-        assert store.claim(late) is not None
-        assert store.claim(bid()) is None
+    with closing(RedisKeyStore(shared_redis.url, name)) as store:
+        store.release(late := new_claim())
+        assert store.acquire(late) is not None
+        assert store.acquire(new_claim()) is None
 
 
-def test_a_holder_that_redis_could_not_hear_keeps_its_transaction(shared_redis, name):
+def test_a_holder_that_could_not_reach_redis_keeps_its_transaction(shared_redis, name):
     with (
-        closing(RedisKeys(shared_redis.url, name, lease=0.01)) as unheard,
-        closing(RedisKeys(shared_redis.url, name)) as other,
+        closing(RedisKeyStore(shared_redis.url, name, lease=0.01)) as unreachable,
+        closing(RedisKeyStore(shared_redis.url, name)) as other,
     ):
-        unheard.claim(claim := bid())
-        eventually(other.unknown)
-        assert other.claim(bid(rerun=True)).state == "running"
-        unheard.finish(claim, CREATED)
-        assert other.claim(bid(rerun=True)).response == CREATED
+        unreachable.acquire(claim := new_claim())
+        eventually(other.unknown_claims)
+        assert other.acquire(new_claim(rerun=True)).state == "running"
+        unreachable.finish(claim, CREATED)
+        assert other.acquire(new_claim(rerun=True)).response == CREATED
 
 
 async def test_a_handler_that_blocks_the_loop_keeps_its_lease(shared_redis, name):
-    keeper = Keeper(RedisKeys(shared_redis.url, name, lease=1), beat=0.05)
-    with closing(keeper), closing(RedisKeys(shared_redis.url, name)) as other:
-        assert await keeper.claim(bid(), 20) is None
+    store = AsyncKeyStore(RedisKeyStore(shared_redis.url, name, lease=1), heartbeat=0.05)
+    with closing(store), closing(RedisKeyStore(shared_redis.url, name)) as other:
+        assert await store.acquire(new_claim(), 20) is None
         threading.Event().wait(1.3)
-        assert other.claim(bid()) == Record("running", b"f")
+        assert other.acquire(new_claim()) == Record("running", b"f")
 
 
 async def test_an_outage_piles_up_no_work(own_redis, name):
     own_redis.kill()
-    with closing(Keeper(RedisKeys(own_redis.url, name))) as keeper:
+    with closing(AsyncKeyStore(RedisKeyStore(own_redis.url, name))) as store:
         for key in range(50):
             with pytest.raises(StoreError):
-                await keeper.claim(bid(str(key)), 20)
-        assert len(keeper._backlog) == 1
+                await store.acquire(new_claim(str(key)), 20)
+        assert len(store._backlog) == 1

@@ -9,11 +9,11 @@ from contextlib import closing
 
 import pytest
 
-from onbudget.middleware.idempotency.stores.keeper import Keeper
+from onbudget.middleware.idempotency.stores.async_store import AsyncKeyStore
 from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim, Record, Response
-from onbudget.middleware.idempotency.stores.redis_keys import RedisKeys
-from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeys
-from onbudget.middleware.ratelimit import redis_limits
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
+from onbudget.middleware.ratelimit import redis_buckets
 from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
 from tests.conftest import eventually
@@ -21,7 +21,7 @@ from tests.conftest import eventually
 CREATED = Response(201, [(b"set-cookie", b"a"), (b"set-cookie", b"\xff")], bytes(range(256)))
 
 
-def bid(key="k", fingerprint=b"f", rerun=False):
+def new_claim(key="k", fingerprint=b"f", rerun=False):
     return Claim(key, secrets.token_hex(8), fingerprint, rerun, key, None, "POST /orders", 1.0)
 
 
@@ -46,9 +46,9 @@ def keys(url, name, tmp_path, opened):
 
     def open_keys(app=name, lifetime=KEY_LIFETIME, lease=60, **limit):
         if url:
-            store = RedisKeys(url, app, lifetime, lease, **limit)
+            store = RedisKeyStore(url, app, lifetime, lease, **limit)
         else:
-            store = SqliteKeys(tmp_path / app, lifetime, **limit)
+            store = SqliteKeyStore(tmp_path / app, lifetime, **limit)
         opened.append(store)
         return store
 
@@ -57,15 +57,15 @@ def keys(url, name, tmp_path, opened):
 
 @pytest.fixture
 def limits(url, name, tmp_path, opened, monkeypatch):
-    monkeypatch.setattr(redis_limits, "PATIENCE", 20)
-    monkeypatch.setattr(redis_limits, "_FIRST_CONTACT", 20)
+    monkeypatch.setattr(redis_buckets, "ANSWER_TIMEOUT", 20)
+    monkeypatch.setattr(redis_buckets, "_CONNECT_WAIT", 20)
 
     def open_limits(app=name):
         if url is None:
             store = shared_buckets(tmp_path / app, time.monotonic)
         else:
             machine = shared_buckets(tmp_path / secrets.token_hex(4), time.monotonic)
-            store = redis_limits.RedisLimits(url, app, machine)
+            store = redis_buckets.RedisBuckets(url, app, machine)
         opened.append(store)
 
         async def take(*buckets):
@@ -78,66 +78,68 @@ def limits(url, name, tmp_path, opened, monkeypatch):
 
 
 def crash(keys, claim):
-    doomed = keys(lease=0.05)
-    assert doomed.claim(claim) is None
-    doomed.close()
-    eventually(keys().unknown)
+    crashing = keys(lease=0.05)
+    assert crashing.acquire(claim) is None
+    crashing.close()
+    eventually(keys().unknown_claims)
 
 
 def test_a_key_is_claimed_then_running_then_done(keys):
-    one, other, claim = keys(), keys(), bid()
-    assert one.claim(claim) is None
-    assert other.claim(bid(fingerprint=b"g")) == Record("running", b"f")
-    assert one.claim(bid(rerun=True)) == Record("running", b"f")
-    assert other.unknown() == []
+    one, other, claim = keys(), keys(), new_claim()
+    assert one.acquire(claim) is None
+    assert other.acquire(new_claim(fingerprint=b"g")) == Record("running", b"f")
+    assert one.acquire(new_claim(rerun=True)) == Record("running", b"f")
+    assert other.unknown_claims() == []
     one.finish(claim, CREATED)
     one.close()
-    assert other.claim(bid(rerun=True)) == Record("done", b"f", CREATED)
-    assert other.unknown() == []
+    assert other.acquire(new_claim(rerun=True)) == Record("done", b"f", CREATED)
+    assert other.unknown_claims() == []
 
 
-def test_of_many_bids_at_once_one_wins(keys):
+def test_of_many_claims_at_once_one_wins(keys):
     workers = [keys() for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         for key in map(str, range(25)):
-            records = list(pool.map(lambda worker, key=key: worker.claim(bid(key)), workers))
+            records = list(
+                pool.map(lambda worker, key=key: worker.acquire(new_claim(key)), workers)
+            )
             assert records.count(None) == 1
 
 
 def test_only_its_holder_ends_a_claim(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
-    store.release(bid())
-    store.finish(bid(), CREATED)
-    assert store.claim(bid()).state == "running"
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
+    store.release(new_claim())
+    store.finish(new_claim(), CREATED)
+    assert store.acquire(new_claim()).state == "running"
     store.release(claim)
-    assert store.claim(bid(fingerprint=b"g")) is None
+    assert store.acquire(new_claim(fingerprint=b"g")) is None
 
 
 def test_a_response_is_neither_released_nor_replaced(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
     store.finish(claim, CREATED)
     store.release(claim)
     store.finish(claim, Response(200, [], b"other"))
-    store.finish(bid(), None)
+    store.finish(new_claim(), None)
     store.renew(claim)
-    assert store.claim(bid()) == Record("done", b"f", CREATED)
+    assert store.acquire(new_claim()) == Record("done", b"f", CREATED)
 
 
 def test_a_holder_can_withdraw_its_response(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
     store.finish(claim, CREATED)
     store.finish(claim, None)
-    assert store.claim(bid(rerun=True)) == Record("unknown", b"f")
-    assert store.unknown() == [claim]
+    assert store.acquire(new_claim(rerun=True)) == Record("unknown", b"f")
+    assert store.unknown_claims() == [claim]
     store.release(claim)
-    assert store.claim(bid()) is None
+    assert store.acquire(new_claim()) is None
 
 
-async def test_the_endings_of_a_claim_keep_their_order(keys, monkeypatch):
-    store, claim, overtaken = keys(), bid(), threading.Event()
+async def test_the_changes_to_a_claim_keep_their_order(keys, monkeypatch):
+    store, claim, overtaken = keys(), new_claim(), threading.Event()
     finish, arrived = store.finish, []
 
     def slow_for_a_response(claim, response):
@@ -148,56 +150,56 @@ async def test_the_endings_of_a_claim_keep_their_order(keys, monkeypatch):
         overtaken.set()
 
     monkeypatch.setattr(store, "finish", slow_for_a_response)
-    with closing(Keeper(store)) as keeper:
-        await keeper.claim(claim, 20)
-        keeper.finish(claim, CREATED).cancel()
-        await keeper.finish(claim, None)
+    with closing(AsyncKeyStore(store)) as store:
+        await store.acquire(claim, 20)
+        store.finish(claim, CREATED).cancel()
+        await store.finish(claim, None)
     assert arrived == [CREATED, None]
-    assert keys().unknown() == [claim]
+    assert keys().unknown_claims() == [claim]
 
 
 def test_a_dead_holder_leaves_an_unknown_outcome_until_it_is_released(keys):
-    crash(keys, claim := bid())
+    crash(keys, claim := new_claim())
     store = keys()
-    assert store.claim(bid()) == Record("unknown", b"f")
-    assert store.unknown() == [claim]
+    assert store.acquire(new_claim()) == Record("unknown", b"f")
+    assert store.unknown_claims() == [claim]
     store.release(claim)
-    assert store.claim(bid()) is None
+    assert store.acquire(new_claim()) is None
 
 
 def test_a_holder_can_say_that_the_outcome_is_unknown(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
     store.finish(claim, None)
     store.renew(claim)
-    assert store.claim(bid()) == Record("unknown", b"f")
-    assert store.unknown() == [claim]
+    assert store.acquire(new_claim()) == Record("unknown", b"f")
+    assert store.unknown_claims() == [claim]
 
 
-def test_a_transaction_takes_over_from_the_dead_only_for_the_same_request(keys):
-    crash(keys, dead := bid())
+def test_a_transaction_takes_over_from_a_dead_holder_only_for_the_same_request(keys):
+    crash(keys, dead := new_claim())
     store = keys(lease=0.2)
-    assert store.claim(bid(fingerprint=b"g", rerun=True)) == Record("unknown", b"f")
-    heir = bid(rerun=True)
-    eventually(lambda: store.claim(heir) is None)
+    assert store.acquire(new_claim(fingerprint=b"g", rerun=True)) == Record("unknown", b"f")
+    successor = new_claim(rerun=True)
+    eventually(lambda: store.acquire(successor) is None)
     store.finish(dead, Response(500, [], b""))
-    store.finish(heir, CREATED)
-    assert store.claim(bid()).response == CREATED
+    store.finish(successor, CREATED)
+    assert store.acquire(new_claim()).response == CREATED
 
 
 def test_records_expire(keys):
-    store, claim = keys(lifetime=0.05), bid()
-    store.claim(claim)
+    store, claim = keys(lifetime=0.05), new_claim()
+    store.acquire(claim)
     store.finish(claim, CREATED)
-    eventually(lambda: store.claim(bid(fingerprint=b"g")) is None)
+    eventually(lambda: store.acquire(new_claim(fingerprint=b"g")) is None)
 
 
 async def test_apps_share_nothing(keys, limits, name):
-    claim = bid()
-    assert keys().claim(claim) is None
+    claim = new_claim()
+    assert keys().acquire(claim) is None
     keys().finish(claim, None)
-    assert keys(f"{name[:-1]}*").unknown() == []
-    assert keys(f"{name}-2").claim(bid()) is None
+    assert keys(f"{name[:-1]}*").unknown_claims() == []
+    assert keys(f"{name}-2").acquire(new_claim()) is None
     bucket = Bucket.of("all", 0.001, 1)
     assert await limits()(bucket) == await limits(f"{name}-2")(bucket) == 0
 
@@ -234,20 +236,20 @@ async def test_extreme_limits_work(limits, rate, burst, caplog):
 
 
 def test_a_transaction_does_not_take_over_from_a_holder_that_said_unknown(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
     store.finish(claim, None)
-    assert store.claim(bid(rerun=True)) == Record("unknown", b"f")
+    assert store.acquire(new_claim(rerun=True)) == Record("unknown", b"f")
 
 
 def keep(store, key, status=200, size=20_000):
-    claim = bid(key)
-    assert store.claim(claim) is None
+    claim = new_claim(key)
+    assert store.acquire(claim) is None
     store.finish(claim, Response(status, [], bytes(size)))
 
 
 def has_body(store, key):
-    record = store.claim(bid(key))
+    record = store.acquire(new_claim(key))
     assert record.state == "done"
     return record.response.body is not None
 
@@ -263,7 +265,7 @@ def test_large_errors_have_a_small_share_of_the_store(keys):
     assert min(kept) > 15
     assert has_body(store, "success")
     assert has_body(store, "short error")
-    dropped = store.claim(bid("2")).response
+    dropped = store.acquire(new_claim("2")).response
     assert dropped.status == 500
     assert dropped != Response(500, [], None)
 
@@ -286,27 +288,27 @@ def test_a_full_store_drops_large_errors_then_the_oldest_responses_and_no_key(ke
 
 
 def test_a_transaction_does_not_take_over_from_a_holder_that_had_answered(keys):
-    doomed, claim = keys(lease=0.05), bid()
-    doomed.claim(claim)
-    doomed.mark_answered(claim)
-    doomed.renew(claim)
-    doomed.close()
-    assert eventually(keys().unknown) == [claim]
-    assert keys().claim(bid(rerun=True)) == Record("unknown", b"f", answered=True)
+    crashing, claim = keys(lease=0.05), new_claim()
+    crashing.acquire(claim)
+    crashing.mark_answered(claim)
+    crashing.renew(claim)
+    crashing.close()
+    assert eventually(keys().unknown_claims) == [claim]
+    assert keys().acquire(new_claim(rerun=True)) == Record("unknown", b"f", answered=True)
 
 
 def test_a_claim_that_has_answered_is_still_running(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
     store.mark_answered(claim)
-    assert store.claim(bid(rerun=True)) == Record("running", b"f", answered=True)
+    assert store.acquire(new_claim(rerun=True)) == Record("running", b"f", answered=True)
     store.finish(claim, CREATED)
-    assert store.claim(bid()).response == CREATED
+    assert store.acquire(new_claim()).response == CREATED
 
 
 def test_a_renewal_that_comes_after_the_release_takes_nothing(keys):
-    store, claim = keys(), bid()
-    store.claim(claim)
+    store, claim = keys(), new_claim()
+    store.acquire(claim)
     store.release(claim)
     store.renew(claim)
-    assert store.claim(bid()) is None
+    assert store.acquire(new_claim()) is None

@@ -258,7 +258,7 @@ async def test_a_thread_holds_its_key_past_overrun(guard):
 
 @pytest.mark.looptime
 @pytest.mark.parametrize("chunks", [3, 10**9])
-async def test_a_stream_outlives_its_caller_but_not_for_ever(guard, chunks):
+async def test_a_stream_outlives_its_caller_but_not_forever(guard, chunks):
     async def slowly():
         for _ in range(chunks):
             await asyncio.sleep(1)
@@ -323,7 +323,7 @@ async def test_a_request_past_the_limit_is_refused_before_it_runs(guard):
 
 
 @pytest.mark.parametrize("routes", [{}, TRANSACTION])
-async def test_the_repeat_of_a_response_past_the_limit_is_told_that_it_ran(on_each_store, routes):
+async def test_the_repeat_of_a_response_past_the_limit_gets_410(on_each_store, routes):
     app = on_each_store(handler := Handler(body=b"x" * (2**20 + 1)), routes=routes)
     assert len((await call(app, key="k")).body) == 2**20 + 1
     repeat = await call(app, key="k")
@@ -334,7 +334,7 @@ async def test_the_repeat_of_a_response_past_the_limit_is_told_that_it_ran(on_ea
     assert (await call(app, key="fits")).body == handler.body
 
 
-async def test_apps_built_in_tests_start_afresh(guard):
+async def test_apps_built_in_tests_start_with_no_keys(guard):
     for _ in range(2):
         app = guard(Handler(), rate=0.001)
         answer = await call(app, key="k")

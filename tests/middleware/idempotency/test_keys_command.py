@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from onbudget import ConfigError
 from onbudget.cli.main import app
-from onbudget.middleware.storage.store import open_keys
-from tests.middleware.idempotency.test_contract import bid
+from onbudget.middleware.idempotency.stores.opening import open_keys
+from tests.middleware.idempotency.test_contract import new_claim
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def test_a_key_that_two_callers_have_is_released_for_one(request, tmp_path, name
     (tmp_path / "onbudget.toml").write_text(settings)
     with closing(open_keys(url, tmp_path / "here", name)) as store:
         for caller in (None, "c0ffee"):
-            store.claim(claim := replace(bid(), id=f"{caller}:k", caller=caller))
+            store.acquire(claim := replace(new_claim(), id=f"{caller}:k", caller=caller))
             store.finish(claim, None)
     with pytest.raises(ConfigError, match="--caller"):
         keys("release", "k")

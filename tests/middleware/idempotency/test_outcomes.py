@@ -65,7 +65,7 @@ async def test_our_cancellation_is_unknown_whatever_the_app_makes_of_it(guard, r
 
 @virtual
 @pytest.mark.parametrize("becomes", ["error", "nothing", 500])
-async def test_so_is_the_servers_cancellation_of_a_transaction(guard, becomes):
+async def test_a_transaction_that_the_server_cancels_is_unknown(guard, becomes):
     handler = Handler()
 
     async def app(scope, receive, send):
@@ -212,7 +212,7 @@ async def test_a_repeat_waits_for_a_commit_after_the_response(guard, shop, route
 
 @virtual
 @pytest.mark.parametrize("fails", [False, True])
-async def test_so_do_the_repeat_and_the_next_hop_of_a_redirect(guard, shop, fails):
+async def test_the_repeat_and_the_next_hop_of_a_redirect_wait_for_a_commit(guard, shop, fails):
     async def moved():
         return Response(status_code=307, headers={"location": "/next"})
 
@@ -314,7 +314,7 @@ async def test_a_stream_that_we_stopped_is_not_replayed(guard, shop, routes, row
 
 @virtual
 @pytest.mark.parametrize("rows", [3, 30])
-async def test_nor_is_one_whose_server_raises_when_the_caller_has_gone(guard, shop, rows):
+async def test_a_stream_whose_server_raises_on_disconnect_is_not_replayed(guard, shop, rows):
     app = guard(shop(streaming(rows)))
 
     async def gone(message):
@@ -334,7 +334,7 @@ async def test_nor_is_one_whose_server_raises_when_the_caller_has_gone(guard, sh
         (streaming(2, RuntimeError()), UNKNOWN),
     ],
 )
-async def test_nor_is_one_that_broke_off(guard, shop, handler, problem):
+async def test_an_incomplete_stream_is_not_replayed(guard, shop, handler, problem):
     await attempt(app := guard(shop(handler)))
     assert (await call(app, key="k")).problem == problem
 

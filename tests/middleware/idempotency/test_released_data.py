@@ -8,9 +8,9 @@ from contextlib import closing
 from msgspec.msgpack import encode
 
 from onbudget.middleware.idempotency.stores.protocol import Record, Response
-from onbudget.middleware.idempotency.stores.redis_keys import RedisKeys
-from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeys
-from tests.middleware.idempotency.test_contract import bid, has_body, keep
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
+from tests.middleware.idempotency.test_contract import has_body, keep, new_claim
 
 SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -39,10 +39,10 @@ def write_as_0_1(db, key, holder=None, response=None):
 def test_sqlite_is_read_whole_and_its_older_worker_goes_on(tmp_path):
     with (
         closing(sqlite3.connect(tmp_path / FILE, isolation_level=None)) as older,
-        closing(sqlite3.connect(tmp_path / "holder-alive", isolation_level=None)) as presence,
-        closing(SqliteKeys(tmp_path, limit=64 * 12_000)) as store,
+        closing(sqlite3.connect(tmp_path / "holder-alive", isolation_level=None)) as holder_lock,
+        closing(SqliteKeyStore(tmp_path, limit=64 * 12_000)) as store,
     ):
-        presence.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        holder_lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         older.executescript(SCHEMA)
         write_as_0_1(older, "before", response=ERROR)
         write_as_0_1(older, "running", "holder-alive")
@@ -50,10 +50,10 @@ def test_sqlite_is_read_whole_and_its_older_worker_goes_on(tmp_path):
         keep(store, "ours", size=10)
         write_as_0_1(older, "beside", response=ERROR)
 
-        assert store.claim(bid("before")) == store.claim(bid("beside")) == REPLAY
-        assert store.claim(bid("running", rerun=True)) == Record("running", b"f")
-        assert store.claim(bid("crashed")) == Record("unknown", b"f")
-        assert [claim.request for claim in store.unknown()] == ["POST /orders"]
+        assert store.acquire(new_claim("before")) == store.acquire(new_claim("beside")) == REPLAY
+        assert store.acquire(new_claim("running", rerun=True)) == Record("running", b"f")
+        assert store.acquire(new_claim("crashed")) == Record("unknown", b"f")
+        assert [claim.request for claim in store.unknown_claims()] == ["POST /orders"]
         assert older.execute("PRAGMA user_version").fetchall() == [(1,)]
 
         for n in range(40):
@@ -71,10 +71,10 @@ def test_redis_is_read_whole(shared_redis, name):
         slot = hashlib.sha256(key.encode()).hexdigest()[:32]
         common = {"version": 1, "token": "t", "fingerprint": "f", "claim": CLAIM, "doubted": 0}
         shared_redis.client.hset(f"onbudget:{name}:key:{{{slot}}}", mapping=common | fields)
-    with closing(RedisKeys(shared_redis.url, name)) as store:
-        found = [store.claim(bid(key)) for key in records]
+    with closing(RedisKeyStore(shared_redis.url, name)) as store:
+        found = [store.acquire(new_claim(key)) for key in records]
         assert found == [REPLAY, Record("running", b"f"), Record("unknown", b"f")]
-        assert list(map(encode, store.unknown())) == [CLAIM]
-        store.claim(bid("new"))
+        assert list(map(encode, store.unknown_claims())) == [CLAIM]
+        store.acquire(new_claim("new"))
     slot = hashlib.sha256(b"new").hexdigest()[:32]
     assert shared_redis.client.hget(f"onbudget:{name}:key:{{{slot}}}", "version") == b"2"

@@ -8,11 +8,11 @@ import pytest
 
 from onbudget.middleware.idempotency.stores import redis_keys
 from onbudget.middleware.idempotency.stores.protocol import Response, StoreFull
-from onbudget.middleware.idempotency.stores.redis_keys import RedisKeys
-from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeys
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
 from tests.middleware.calls import Handler, call
 from tests.middleware.idempotency.test_broken_stores import execute, logged
-from tests.middleware.idempotency.test_contract import CREATED, bid, has_body, keep
+from tests.middleware.idempotency.test_contract import CREATED, has_body, keep, new_claim
 
 LIMIT = 128 * 1024
 
@@ -28,27 +28,27 @@ def fill(store, size):
 
 
 def test_sqlite_refuses_new_keys_only_when_no_response_is_left_to_drop(tmp_path):
-    with closing(SqliteKeys(tmp_path, limit=LIMIT)) as store:
-        store.claim(running := bid("running"))
+    with closing(SqliteKeyStore(tmp_path, limit=LIMIT)) as store:
+        store.acquire(running := new_claim("running"))
         stored = fill(store, size=700)
         assert len(stored) > 250
         assert not any(has_body(store, key) for key in stored)
         store.finish(running, CREATED)
-        assert store.claim(bid("running")).response == CREATED
+        assert store.acquire(new_claim("running")).response == CREATED
 
         execute(tmp_path / FILE, "UPDATE records SET expires = 0")
         for key in "abcdefgh":  # Each refusal also removes expired keys.
             with suppress(StoreFull):
-                store.claim(bid(key))
+                store.acquire(new_claim(key))
         keep(store, "later", size=10)
     assert (tmp_path / FILE).stat().st_size < LIMIT + 32 * 1024
 
 
 def test_sqlite_refuses_no_key_while_it_shrinks_to_a_lower_limit(tmp_path):
-    with closing(SqliteKeys(tmp_path)) as store:
+    with closing(SqliteKeyStore(tmp_path)) as store:
         for n in range(100):
             keep(store, f"old {n}")
-    with closing(SqliteKeys(tmp_path, limit=LIMIT)) as store:
+    with closing(SqliteKeyStore(tmp_path, limit=LIMIT)) as store:
         for n in range(8):
             keep(store, str(n))
         assert has_body(store, "7")
@@ -78,8 +78,8 @@ def limit_memory(server, policy, free):
 
 @pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lru", "noeviction"])
 def test_redis_drops_responses_then_refuses_new_keys_and_evicts_none(plain_redis, policy):
-    with closing(RedisKeys(plain_redis.url, "a", lease=60)) as store:
-        store.claim(running := bid("running"))
+    with closing(RedisKeyStore(plain_redis.url, "a", lease=60)) as store:
+        store.acquire(running := new_claim("running"))
         limit_memory(plain_redis, policy, free=2**20)
         for n in range(150):
             keep(store, str(n))
@@ -92,7 +92,7 @@ def test_redis_drops_responses_then_refuses_new_keys_and_evicts_none(plain_redis
                 keep(store, f"small {n}", size=10)
         assert sum(has_body(store, str(n)) for n in range(150)) <= 2
         store.finish(running, CREATED)
-        assert store.claim(bid("running")).response == CREATED
+        assert store.acquire(new_claim("running")).response == CREATED
         assert plain_redis.client.info("stats")["evicted_keys"] == 0
         assert all(plain_redis.client.pttl(key) > 0 for key in plain_redis.client.keys("onb*"))
 
@@ -104,7 +104,7 @@ def test_redis_drops_responses_then_refuses_new_keys_and_evicts_none(plain_redis
 def test_small_responses_go_for_a_large_one_only_if_that_is_enough(request, tmp_path, on_redis):
     server = request.getfixturevalue("plain_redis") if on_redis else None
     with closing(
-        RedisKeys(server.url, "a") if server else SqliteKeys(tmp_path, limit=2**19)
+        RedisKeyStore(server.url, "a") if server else SqliteKeyStore(tmp_path, limit=2**19)
     ) as store:
         for n in range(220):
             keep(store, str(n), size=1500)
@@ -117,51 +117,51 @@ def test_small_responses_go_for_a_large_one_only_if_that_is_enough(request, tmp_
 
 
 def test_redis_keeps_its_responses_while_others_fill_it(plain_redis):
-    with closing(RedisKeys(plain_redis.url, "a")) as store:
+    with closing(RedisKeyStore(plain_redis.url, "a")) as store:
         keep(store, "kept")
         plain_redis.client.setrange("other", 2**22, "x")
         limit_memory(plain_redis, "volatile-lru", free=-200_000)
         with pytest.raises(StoreFull):
-            store.claim(bid())
+            store.acquire(new_claim())
         assert has_body(store, "kept")
 
 
 def test_large_responses_travel_to_and_from_a_small_redis_in_pieces(plain_redis):
     response = Response(200, [], random.Random(1).randbytes(600_000))
-    claims = [bid(str(n)) for n in range(8)]
-    with closing(RedisKeys(plain_redis.url, "a")) as store, ThreadPoolExecutor(8) as pool:
-        assert not any(pool.map(store.claim, claims))
+    claims = [new_claim(str(n)) for n in range(8)]
+    with closing(RedisKeyStore(plain_redis.url, "a")) as store, ThreadPoolExecutor(8) as pool:
+        assert not any(pool.map(store.acquire, claims))
         limit_memory(plain_redis, "volatile-lru", free=2**21)
         list(pool.map(lambda claim: store.finish(claim, response), claims))
-        bodies = {record.response.body for record in pool.map(store.claim, claims)}
+        bodies = {record.response.body for record in pool.map(store.acquire, claims)}
         assert bodies == {response.body, None}
         [kept, *_] = (claim for claim in claims if has_body(store, claim.key))
-        assert all(record.response == response for record in pool.map(store.claim, [kept] * 8))
+        assert all(record.response == response for record in pool.map(store.acquire, [kept] * 8))
     assert plain_redis.client.info("stats")["evicted_keys"] == 0
     assert not plain_redis.client.keys("*:upload:*")
 
 
 def test_a_response_that_is_withdrawn_between_its_pieces_is_not_replayed(plain_redis, monkeypatch):
-    def withdraw_first(*terms, download=redis_keys.download):
+    def withdraw_first(*arguments, download=redis_keys.download):
         store.finish(claim, None)
-        return download(*terms)
+        return download(*arguments)
 
-    with closing(RedisKeys(plain_redis.url, "a")) as store:
+    with closing(RedisKeyStore(plain_redis.url, "a")) as store:
         limit_memory(plain_redis, "volatile-lru", free=2**21)
-        store.claim(claim := bid())
+        store.acquire(claim := new_claim())
         store.finish(claim, Response(200, [], bytes(50_000)))
         monkeypatch.setattr(redis_keys, "download", withdraw_first)
-        assert store.claim(bid()).state == "unknown"
+        assert store.acquire(new_claim()).state == "unknown"
 
 
 def test_on_a_cluster_only_the_full_node_refuses(redis_cluster, name):
     full, outcomes = redis_cluster[1], set()
-    with closing(RedisKeys(redis_cluster[0].url, name)) as store:
+    with closing(RedisKeyStore(redis_cluster[0].url, name)) as store:
         limit_memory(full, "volatile-lru", free=-200_000)
         try:
             for key in map(str, range(12)):
                 try:
-                    outcomes.add(store.claim(bid(key)))
+                    outcomes.add(store.acquire(new_claim(key)))
                 except StoreFull:
                     outcomes.add("refused")
         finally:
@@ -173,19 +173,19 @@ def test_on_a_cluster_only_the_full_node_refuses(redis_cluster, name):
 def test_redis_that_forbids_info_works_and_says_what_it_cannot_check(plain_redis, caplog):
     rules = ("on", ">secret", "~*", "+@all", "-info", "-config", "-cluster")
     plain_redis.client.execute_command("ACL", "SETUSER", "app", *rules)
-    with closing(RedisKeys(plain_redis.url.replace("//", "//app:secret@"), "a")) as store:
+    with closing(RedisKeyStore(plain_redis.url.replace("//", "//app:secret@"), "a")) as store:
         keep(store, "done", size=10)
-        store.claim(running := bid("running"))
-        store.claim(refused := bid("refused"))
+        store.acquire(running := new_claim("running"))
+        store.acquire(refused := new_claim("refused"))
         [line] = logged(caplog)
         assert "INFO" in line
 
         plain_redis.client.config_set("maxmemory", 1000)
         with pytest.raises(StoreFull):
-            store.claim(bid("new"))
+            store.acquire(new_claim("new"))
         store.renew(running)
         store.finish(running, Response(200, [], b"made"))
         store.release(refused)
-        store.release(bid("never claimed"))
+        store.release(new_claim("never claimed"))
         assert has_body(store, "running")
         assert has_body(store, "done")

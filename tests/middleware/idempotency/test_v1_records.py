@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from onbudget.middleware.idempotency.stores.protocol import Claim, Response
-from onbudget.middleware.idempotency.stores.redis_keys import RedisKeys
-from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeys
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
 from onbudget.middleware.storage.folders import app_folder
 from tests.conftest import eventually
 from tests.middleware.calls import TRANSACTION, Handler, call
@@ -27,15 +27,19 @@ def upgraded(request, guard, name, tmp_path):
     url = request.getfixturevalue("shared_redis").url if request.param == "redis" else None
 
     def make(app, records, **options):
-        keys = RedisKeys(url, name, lease=0.01) if url else SqliteKeys(app_folder(tmp_path, name))
+        keys = (
+            RedisKeyStore(url, name, lease=0.01)
+            if url
+            else SqliteKeyStore(app_folder(tmp_path, name))
+        )
         with closing(keys):
             for id, (fingerprint, response) in records.items():
                 claim = Claim(id, "old", bytes.fromhex(fingerprint), False, "k", None, "POST /", 1)
-                keys.claim(claim)
+                keys.acquire(claim)
                 if response:
                     keys.finish(claim, response)
                 elif url:
-                    eventually(keys.unknown)
+                    eventually(keys.unknown_claims)
         return guard(app, store=url or "embedded", name=name, store_dir=str(tmp_path), **options)
 
     return make
@@ -50,7 +54,7 @@ async def test_a_response_is_replayed_to_the_same_request_alone(upgraded, memory
     assert handler.runs == 0
 
 
-async def test_so_is_a_forms_and_a_named_callers(upgraded):
+async def test_the_response_to_a_form_or_a_named_caller_is_replayed(upgraded):
     records = {":k": (FORM, MADE), f"{ANN}:k": (ANNS_ORDER, MADE)}
     app = upgraded(Handler(), records, caller_header="x-account")
     headers = {"cookie": "s=1; AWSALB=x", "content-type": "multipart/form-data; boundary=YYY"}
@@ -59,7 +63,7 @@ async def test_so_is_a_forms_and_a_named_callers(upgraded):
     assert form.body == named.body == MADE.body
 
 
-async def test_so_is_each_hop_of_a_redirect(upgraded):
+async def test_each_hop_of_a_redirect_is_replayed(upgraded):
     moved = Response(307, [(b"location", b"/orders")], b"")
     app = upgraded(Handler(), {":k": (OLD_PATH, moved), ">:k": (ORDER, MADE)})
     assert (await call(app, "POST /old", **REQUEST)).status == 307

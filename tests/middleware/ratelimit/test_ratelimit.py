@@ -109,7 +109,7 @@ async def test_an_app_can_name_its_callers(guard, naming):
     assert await statuses(app, 1, headers={"x-who": "ann"}, client=("192.0.2.7", 1)) == [429]
 
 
-def test_a_crowd_of_callers_takes_no_memory_and_frees_no_limit(tmp_path):
+def test_many_callers_take_no_memory_and_reset_no_limit(tmp_path):
     table = shared_buckets(tmp_path, time.monotonic)
     everyone, each = Bucket.of("all", 0.01, 1), Bucket.of("each", 0.001, 10)
     heavy = each.for_caller("heavy")
@@ -172,7 +172,7 @@ async def test_repeated_lifespans_keep_the_limits_and_the_outcomes(guard, tmp_pa
     answers, opened = [], []
     for key in "aabbcc":
         answers.append(await call(app, key=key))
-        opened.append(app._store.limits)
+        opened.append(app._stores.buckets.store)
         await call(app, type="lifespan")
         # A server ends after its only lifespan, and must leave no table behind.
         assert table_file(tmp_path / "a").exists() == (len(answers) > 1)
@@ -181,7 +181,7 @@ async def test_repeated_lifespans_keep_the_limits_and_the_outcomes(guard, tmp_pa
 
 
 @pytest.mark.looptime
-async def test_a_high_rate_is_exact_though_tokens_are_taken_by_the_handful():
+async def test_a_high_rate_is_exact_though_tokens_are_taken_in_batches():
     app = Middleware(Handler(), rate=10_000, burst=1005)
     statuses = [(await call(app, "GET")).status for _ in range(1100)]
     assert statuses.count(429) == 95

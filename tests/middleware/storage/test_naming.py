@@ -7,21 +7,21 @@ import shutil
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import httpx2
 import pytest
 
 from onbudget import ConfigError, Middleware
-from onbudget.middleware.idempotency.stores import aliases
-from onbudget.middleware.idempotency.stores.aliases import AliasedKeys, Aliases, Identity
-from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeys
+from onbudget.middleware.idempotency.stores import aliases, migration
+from onbudget.middleware.idempotency.stores.aliases import AliasedKeyStore, Aliases
+from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
 from onbudget.middleware.storage import command_line, naming
 from onbudget.middleware.storage.platforms import refuse_default_store
 from tests.conftest import eventually
 from tests.middleware.calls import Handler, call
 from tests.middleware.idempotency.test_broken_stores import logged
-from tests.middleware.idempotency.test_contract import CREATED, bid, has_body, keep
+from tests.middleware.idempotency.test_contract import CREATED, has_body, keep, new_claim
 from tests.middleware.storage.test_processes import is_up, keys, order
 from tests.peer import free_port
 
@@ -74,10 +74,10 @@ def test_the_app_and_its_addresses_come_from_the_command_line(
 
 def test_a_request_shows_the_address_unless_the_system_chose_it(command):
     command("gunicorn -c settings.py")
-    assert naming.addresses({"server": ["::ffff:192.0.2.1", "81"]}) == {"192.0.2.1:81"}
-    assert naming.addresses({"server": ("/run/shop", None)}) == {"unix:/run/shop"}
+    assert naming.addresses(["::ffff:192.0.2.1", "81"]) == {"192.0.2.1:81"}
+    assert naming.addresses(("/run/shop", None)) == {"unix:/run/shop"}
     command("uvicorn shop:app --port 0")
-    assert naming.addresses({"server": ("127.0.0.1", 40000)}) == set()
+    assert naming.addresses(("127.0.0.1", 40000)) == set()
 
 
 @pytest.fixture
@@ -86,17 +86,19 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def start(root):
+def start(root, monkeypatch):
     """The keys of a worker that serves `attribute` of `file` from `folder`."""
 
-    def worker(folder, port, attribute="app", gone=(), older=(), file="main.py"):
+    def worker(folder, port, attribute="app", gone=(), apps=(), file="main.py"):
         module, path = Path(file).stem, Path(folder, file)
         name = f"{folder}.{module}-{hashlib.sha256(attribute.encode()).hexdigest()[:12]}"
-        identity = Identity(name, Path(folder), path, module, attribute, gone.__contains__, older)
-        found = Aliases(root, identity)
+        defined = dict.fromkeys({"app", "admin", "other", attribute} - {*gone})
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**defined))
+        target = command_line.Target(path, module, attribute)
+        found = Aliases(root, name, naming.Identity(Path(folder), target, apps))
         found.addresses = frozenset({f"127.0.0.1:{port}"})
-        found.adopt()
-        return stack.enter_context(closing(AliasedKeys(found, root, 2**30)))
+        found.record_if_used()
+        return stack.enter_context(closing(AliasedKeyStore(found, root, 2**30)))
 
     with ExitStack() as stack:
         yield worker
@@ -108,8 +110,8 @@ def test_keys_follow_a_release_through_folders_and_ports(start, root, caplog):
     keep(first, "k")
     start("v2", 80)  # It gets no key, and still passes the store on.
     assert has_body(start("v2", 81), "k")
-    assert start("v3", 81).claim(bid("running")) is None
-    assert first.claim(bid("running")).state == "running"
+    assert start("v3", 81).acquire(new_claim("running")) is None
+    assert first.acquire(new_claim("running")).state == "running"
     assert len(list(root.glob("*/keys.sqlite"))) == 1
     assert not logged(caplog)
 
@@ -149,7 +151,7 @@ def test_keys_follow_a_command_that_names_no_app(start, caplog, order, one, othe
         ("shop", 81, {"file": "admin.py"}, False),
     ],
 )
-def test_a_store_that_may_be_another_apps_is_only_pointed_out(
+def test_a_store_that_may_be_another_apps_gets_only_a_warning(
     start, caplog, folder, port, other, warns
 ):
     keep(start("shop", 80, **SCRIPT), "k")
@@ -169,7 +171,7 @@ def test_a_relative_socket_is_one_address_only_behind_one_link(command, tmp_path
         monkeypatch.chdir(tmp_path / folder)
         (link := tmp_path / folder.split("/")[0] / "current").unlink(missing_ok=True)
         link.symlink_to(tmp_path / folder)
-        return naming.addresses({"server": ("app.sock", None)})
+        return naming.addresses(("app.sock", None))
 
     command("gunicorn shop:app --bind unix:app.sock")
     one, two, other = map(served_from, ["shop/releases/1", "shop/releases/2", "blog/releases/1"])
@@ -193,13 +195,13 @@ def test_aliases_that_disagree_lose_no_key(start, caplog, monkeypatch):
 def test_workers_agree_on_one_store_after_all_were_removed(start, root):
     keep(start("v1", 80), "k")
     survivor = start("v2", 80)
-    survivor.claim(running := bid("running"))
+    survivor.acquire(running := new_claim("running"))
     shutil.rmtree(root)
-    keep(newcomer := start("v2", 81), "a")
+    keep(new_worker := start("v2", 81), "a")
     keep(survivor, "b")
     survivor.finish(running, CREATED)
     assert has_body(survivor, "a")
-    assert all(has_body(newcomer, key) for key in ("b", "running"))
+    assert all(has_body(new_worker, key) for key in ("b", "running"))
 
 
 def test_a_store_that_went_while_the_server_was_down_is_reported(start, root, caplog):
@@ -210,20 +212,54 @@ def test_a_store_that_went_while_the_server_was_down_is_reported(start, root, ca
     assert [record.levelname for record in caplog.records] == ["ERROR"]
 
 
-def test_every_store_of_version_0_1_is_found(start, root):
-    def keep_in(name):
-        with closing(SqliteKeys(root / name)) as older:
-            keep(older, name)
+@pytest.fixture
+def old_module(root, monkeypatch):
+    """A module with two apps. `keep_in(variable)` stores a key as version 0.1 did."""
 
-    keep_in("api")
-    keep_in("app")
-    start("v1", 80, older=["later", "api", "app"])
-    keep_in("later")
-    assert all(has_body(start("v2", 80), key) for key in ("api", "app", "later"))
+    def keep_in(variable):
+        with closing(SqliteKeyStore(root / naming.default_name("old.py", variable))) as store:
+            keep(store, variable)
+
+    module = ModuleType("old")
+    module.api = module.app = module.later = object()
+    module.__file__, module.twin, module.keep_in = "old.py", object(), keep_in
+    monkeypatch.setitem(sys.modules, "old", module)
+    return module
 
 
-def test_an_older_store_that_may_be_ours_is_pointed_out(start, root, caplog):
-    with closing(SqliteKeys(root / "v1.main-0123456789ab")) as older:
+def test_every_store_of_version_0_1_is_found_except_another_apps(start, old_module):
+    for variable in ("api", "app", "twin"):
+        old_module.keep_in(variable)
+    running = start("v1", 80, apps=[old_module.app])
+    keep(running, "twin")
+    old_module.keep_in("later")  # A worker of that version is still running.
+    for worker in (running, start("v2", 80)):
+        assert [has_body(worker, key) for key in ("api", "app", "later")] == [True] * 3
+
+
+def test_two_commands_for_one_app_both_find_its_store_of_version_0_1(start, old_module):
+    old_module.keep_in("app")
+    for port, file in enumerate(["main.py", "asgi.py"], 80):
+        assert has_body(start("v1", port, apps=[old_module.app], file=file), "app")
+
+
+def test_variables_are_read_only_while_a_store_is_unclaimed(start, old_module, monkeypatch):
+    def fail(*_):
+        pytest.fail("the variables were read")
+
+    monkeypatch.setattr(aliases, "_LINK_LIFETIME", -1)
+    with monkeypatch.context() as patch:
+        patch.setattr(migration, "_old_names", fail)
+        for folder, port in (("blog", 81), ("shop", 82)):
+            keep(start(folder, port), "k")
+    old_module.keep_in("app")
+    assert has_body(start("v1", 80, apps=[old_module.app]), "app")
+    monkeypatch.setattr(migration, "_old_names", fail)
+    assert has_body(start("v1", 80, apps=[old_module.app]), "app")
+
+
+def test_an_older_store_that_may_be_ours_gets_a_warning(start, root, caplog):
+    with closing(SqliteKeyStore(root / "v1.main-0123456789ab")) as older:
         keep(older, "k")
     keep(start("v2", 80), "k")
     [line] = logged(caplog)
@@ -313,7 +349,7 @@ def test_mounted_apps_have_their_own_limits(release):
         ("VERCEL=1 VERCEL_REGION=dev1 FLY_APP_NAME=orders DYNO=", None),
     ],
 )
-def test_a_platform_is_told_from_a_laptop_and_a_ci_job(monkeypatch, variables, platform):
+def test_a_platform_is_distinguished_from_a_laptop_and_a_ci_job(monkeypatch, variables, platform):
     monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
     if platform is None:
         refuse_default_store()

@@ -26,8 +26,8 @@ from starlette.routing import Route
 import onbudget
 
 async def order(request):
-    with open("ledger", "a") as ledger:
-        ledger.write(request.url.path + "\\n")
+    with open("runs", "a") as runs:
+        runs.write(request.url.path + "\\n")
     while request.url.path != "/order" and not os.path.exists("go"):
         await asyncio.sleep(0.01)
     return PlainTextResponse(os.urandom(8).hex())
@@ -128,8 +128,8 @@ async def test_after_kill_9_answers_are_kept_and_interrupted_writes_are_unknown(
     done = order(url, "done")
     paths = {"cut": "/slow%1b[2J", "atomic": "/transaction"}
     cut = [asyncio.create_task(asyncio.to_thread(order, url, *item)) for item in paths.items()]
-    ledger = tmp_path / "ledger"
-    await asyncio.to_thread(eventually, lambda: ledger.read_text().count("\n") == 3)
+    runs = tmp_path / "runs"
+    await asyncio.to_thread(eventually, lambda: runs.read_text().count("\n") == 3)
     assert json.loads(keys(tmp_path, "list", "--json").stdout) == {"unknown": []}
     server.kill()
     await asyncio.gather(*cut, return_exceptions=True)
@@ -144,7 +144,7 @@ async def test_after_kill_9_answers_are_kept_and_interrupted_writes_are_unknown(
     assert keys(tmp_path, "release", "done").returncode == 1
     assert keys(tmp_path, "release", "cut").returncode == 0
     assert order(url, "cut", paths["cut"]).status_code == 200
-    assert ledger.read_text().count("\n") == 5
+    assert runs.read_text().count("\n") == 5
 
 
 def test_a_restarted_server_has_full_buckets_and_leaves_no_table_behind(run, tmp_path):

@@ -1,8 +1,8 @@
 """Which headers a repeat must share with the first request.
 
-A replay happens before the app's authentication, so these are all that keeps one caller's response
-from another. A key that others could also choose is bound to every header that is not known to be
-harmless. A random key is bound only to those that look like credentials.
+A replay happens before the app's authentication, so only these headers stop one caller from getting
+another's response. A key that other callers could also choose is bound to every header that is not
+known to be harmless. A random key is bound only to the headers that look like credentials.
 """
 
 import re
@@ -14,8 +14,8 @@ from onbudget.middleware.idempotency.header_syntax import name_of, split, withou
 from onbudget.middleware.idempotency.hosts import HOST_HEADERS, hosts, is_address
 from onbudget.middleware.idempotency.signatures import without_signatures
 
-# Only with hyphens: one MD5 hash in 32 looks like a random UUID without them. And only after an
-# SDK's prefix: after any other, the UUID may be the id of something that callers share.
+# The hyphens are required, because one MD5 hash in 32 looks like a random UUID without them. Only
+# an SDK's prefix is allowed. After any other, the UUID may be an id that several callers share.
 _RANDOM_KEY = re.compile(
     r"((stainless|stripe)-[a-z]+-retry-)?"
     r"[\da-f]{8}-[\da-f]{4}-[47][\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}",
@@ -36,14 +36,14 @@ _COOKIE_VALUE = re.compile(rb"[^\s,]*")
 
 
 class Binding(NamedTuple):
-    """In parts, since a redirect may change the first two, and a rerun the last."""
+    """The parts are separate because a redirect may change the first two, and a rerun the last."""
 
     url: list[bytes]
     """The URL as it was before a proxy rewrote it."""
     host: list[bytes]
     caller: list[bytes]
     session: list[bytes]
-    """The cookies of a random key. The response that frees a key may also sign them anew."""
+    """The cookies, if the key is random. A response that frees the key may also change them."""
 
 
 UNBOUND = Binding([], [], [], [])
@@ -52,7 +52,7 @@ UNBOUND = Binding([], [], [], [])
 def binding(scope: Scope, key: str) -> Binding:
     random_key = _RANDOM_KEY.fullmatch(key) is not None
     headers = [(bytes(name), bytes(value)) for name, value in scope["headers"]]
-    headers = _lasting(without_signatures(headers, random_key=random_key))
+    headers = _stable(without_signatures(headers, random_key=random_key))
     if random_key:
         session = [field for field in headers if field[0] == b"cookie"]
         caller = [(name, v) for name, v in headers if name != b"cookie" and _IDENTITY.search(name)]
@@ -67,12 +67,12 @@ def binding(scope: Scope, key: str) -> Binding:
 
 
 def _lines(headers: list[HeaderField]) -> list[bytes]:
-    # The values of one name keep their order: an app may believe the first, or the last.
+    # The values of one name keep their order: an app may use the first, or the last.
     return [b"%b:%b" % field for field in sorted(headers, key=lambda field: field[0])]
 
 
-def _lasting(headers: list[HeaderField]) -> list[HeaderField]:
-    """The headers, except for the hosts, without whatever changes between tries."""
+def _stable(headers: list[HeaderField]) -> list[HeaderField]:
+    """The parts of the headers that stay the same between tries. Hosts are left out."""
     kept: list[HeaderField] = []
     cookies = []
     for name, value in headers:
@@ -90,7 +90,7 @@ def _lasting(headers: list[HeaderField]) -> list[HeaderField]:
 def _is_transport(name: bytes) -> bool:
     if name in transport_headers.NAMES or name.endswith(transport_headers.SUFFIXES):
         return True
-    # A family may hold a credential, such as CloudFront-Viewer-Cert-Subject.
+    # A header with such a prefix may still be a credential, such as CloudFront-Viewer-Cert-Subject.
     return name.startswith(transport_headers.PREFIXES) and not _IDENTITY.search(name)
 
 

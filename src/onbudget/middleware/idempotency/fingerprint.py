@@ -1,4 +1,4 @@
-"""Read an `Idempotency-Key`, and tell a repeat of a request from another use of its key."""
+"""Read an `Idempotency-Key`, and compare a request with the first one that used its key."""
 
 import hashlib
 import re
@@ -13,7 +13,7 @@ LONGEST_KEY = 255
 _QUOTED = re.compile(rb'"((?:[ !#-\[\]-~]|\\["\\])+)"')
 _BARE = re.compile(rb"[!#-~][ -~]*")
 _BOUNDARY = re.compile(rb'multipart/.*boundary="?([^";]+)', re.IGNORECASE)
-_MOST_BOUNDARIES = 1000
+_MAX_BOUNDARIES = 1000
 _DIGEST_SIZE = 16
 _VERSION = b"\x02"
 _V1_CREDENTIAL = re.compile(
@@ -47,15 +47,15 @@ def read_key(values: Iterable[bytes]) -> str | None:
 class BodyDigest:
     """Hashes a body as it arrives, however it is cut into chunks.
 
-    Most clients draw a new boundary each time that they encode the same form. So the places of the
-    boundaries are hashed, and their text is not.
+    Most clients choose a new multipart boundary each time that they encode the same form. So the
+    positions of the boundaries are hashed, and their text is not.
     """
 
     def __init__(self, scope: Scope) -> None:
         self._boundary = _boundary(scope)
         self._content = hashlib.sha256()
         self._length = 0
-        self._places: list[int] = []
+        self._positions: list[int] = []
         self._tail = b""
         """What may be the start of a boundary that ends in the next chunk."""
 
@@ -63,11 +63,11 @@ class BodyDigest:
         if not self._boundary:
             self._content.update(chunk)
             return
-        allowed = _MOST_BOUNDARIES - len(self._places)
+        allowed = _MAX_BOUNDARIES - len(self._positions)
         *parts, rest = (self._tail + chunk).split(self._boundary, allowed)
         for part in parts:
             self._add(part)
-            self._places.append(self._length)
+            self._positions.append(self._length)
         sure = max(len(rest) - len(self._boundary) + 1, 0)
         self._add(rest[:sure])
         self._tail = rest[sure:]
@@ -75,7 +75,7 @@ class BodyDigest:
     def result(self) -> bytes:
         content = self._content.copy()
         content.update(self._tail)
-        return digest(content.digest(), *(b"%d" % place for place in self._places))
+        return digest(content.digest(), *(b"%d" % position for position in self._positions))
 
     def _add(self, content: bytes) -> None:
         self._content.update(content)
@@ -93,7 +93,7 @@ def fingerprint(scope: Scope, body: BodyDigest, key: str, bound: Binding) -> byt
 
 
 def changed_parts(ours: bytes, stored: bytes) -> set[Part]:
-    """Where two fingerprints differ. Between two versions, that is everywhere."""
+    """The parts in which two fingerprints differ. If their versions differ, that is all parts."""
     if is_v1(ours) and is_v1(stored):
         starts = {Part.URL: 0, Part.CALLER: _DIGEST_SIZE}
     elif len(ours) == len(stored) and stored.startswith(_VERSION):
@@ -114,7 +114,7 @@ def is_v1(stored: bytes) -> bool:
 def v1_fingerprint(scope: Scope, body: bytes, key: str, *, named: bool) -> bytes:
     """What onbudget 0.1.0 stored: a digest of the request, then one of its credentials."""
     boundary = _boundary(scope)
-    parts = body.split(boundary, 1000) if boundary else [body]
+    parts = body.split(boundary, _MAX_BOUNDARIES) if boundary else [body]
     credentials = sorted(
         name + b":" + value
         for name, value in scope["headers"]

@@ -1,4 +1,4 @@
-"""Take header values apart. Each function is linear, and accepts any bytes."""
+"""Split header values. Each function takes linear time, and accepts any bytes."""
 
 import re
 from collections.abc import Container
@@ -11,7 +11,7 @@ _ITEM = {
 
 
 def split(value: bytes, separators: bytes) -> list[bytes]:
-    """The items between any of the `separators`. One inside quotes does not count."""
+    """The items between any of the `separators`. A separator in quotes does not count."""
     return [item for found in _ITEM[separators].findall(value) if (item := found.strip())]
 
 

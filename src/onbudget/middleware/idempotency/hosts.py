@@ -1,4 +1,4 @@
-"""The hosts that a request was addressed to, as its client and its proxies tell them."""
+"""The hosts that a request was addressed to, according to its client and its proxies."""
 
 import re
 
@@ -13,7 +13,7 @@ _ADDRESS = re.compile(r"(\d{1,3}(\.\d{1,3}){3}|\[[\da-f:.]+\]|localhost)(:\d+)?"
 
 
 def hosts(scope: Scope) -> list[tuple[bytes, str]]:
-    """Each host, after the name of the header that gave it."""
+    """Pairs of a header's name and a host in that header."""
     found = []
     for name, value in scope["headers"]:
         if name in HOST_HEADERS:

@@ -1,4 +1,4 @@
-"""The idempotency layer: a write with a key runs once, and its repeats get its answer."""
+"""The idempotency layer: a write with a key runs once, and its repeats get its response."""
 
 import asyncio
 import secrets
@@ -30,21 +30,24 @@ from onbudget.middleware.idempotency.fingerprint import (
 from onbudget.middleware.idempotency.recording import FAILED, RECORDING, Recording
 from onbudget.middleware.idempotency.refusals import Refusal
 from onbudget.middleware.idempotency.spool import Spool, Spools
-from onbudget.middleware.idempotency.stores.keeper import Keeper
-from onbudget.middleware.idempotency.stores.protocol import Claim, Record, Response, StoreError
+from onbudget.middleware.idempotency.stores.async_store import AsyncKeyStore
+from onbudget.middleware.idempotency.stores.opening import LazyKeyStore
+from onbudget.middleware.idempotency.stores.protocol import Claim, Record, Response
 from onbudget.middleware.problems import forbid_retry
-from onbudget.middleware.storage.store import Store
+from onbudget.middleware.storage.errors import StoreError
 from onbudget.retries.keys import DerivedKeys
 
 REPLAYED = (b"idempotent-replayed", b"true")
-STORE_PATIENCE = 2.0
+STORE_TIMEOUT = 2.0
 LONGEST_WAIT = 60.0
-"""For the first request's answer, even on a route with no budget."""
+"""A repeat waits no longer than this for the first request, even on a route with no budget."""
 
 
 class IdempotencyLayer:
-    def __init__(self, app: App, settings: RequestSettings, callers: Callers, store: Store) -> None:
-        self._app, self._settings, self._callers, self._store = app, settings, callers, store
+    def __init__(
+        self, app: App, settings: RequestSettings, callers: Callers, keys: LazyKeyStore
+    ) -> None:
+        self._app, self._settings, self._callers, self._keys = app, settings, callers, keys
         self._spools = Spools(settings.max_keyed_memory)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -59,14 +62,14 @@ class IdempotencyLayer:
             await outer.hand_over()
         try:
             with closing(Spool(self._spools)) as body:
-                response = await self._guard(scope, body, receive, send)
+                response = await self._run_once(scope, body, receive, send)
         except Refusal as refusal:
             await refusal.send(scope, send)
             return
         if response is not None:
             await _replay(response, send)
 
-    async def _guard(
+    async def _run_once(
         self, scope: Scope, body: Spool, receive: Receive, send: Send
     ) -> Response | None:
         """Run the request, or return the response to replay."""
@@ -77,21 +80,21 @@ class IdempotencyLayer:
             content = await _read_body(scope, receive, body, self._settings.max_keyed_request)
         if content is None:
             return None
-        keeper = self._store.keeper()
+        store = self._keys.open()
         caller = self._callers.name(scope)
         # If the app names the caller, the key is that caller's own and no header matters.
         bound = binding(scope, key) if caller is None else UNBOUND
         claim = _new_claim(scope, key, caller, fingerprint(scope, content, key, bound))
-        bid = _Bid(keeper, claim, scope, body)
-        if record := await bid.claim_or_wait():
+        acquisition = _Acquisition(store, claim, scope, body)
+        if record := await acquisition.acquire_or_wait():
             return _stored_response(record)
-        claim = bid.claim
-        app_name = str(self._store.name).encode(errors="surrogatepass")
-        lasting = claim.fingerprint
+        claim = acquisition.claim
+        app_name = self._keys.app_name.encode(errors="surrogatepass")
+        stable = claim.fingerprint
         if bound.session:
-            lasting = fingerprint(scope, content, key, bound._replace(session=[]))
-        derived = DerivedKeys(digest(app_name, claim.id.encode(), lasting))
-        recording = Recording(keeper, claim, self._settings, scope, Spool(self._spools))
+            stable = fingerprint(scope, content, key, bound._replace(session=[]))
+        derived = DerivedKeys(digest(app_name, claim.id.encode(), stable))
+        recording = Recording(store, claim, self._settings, scope, Spool(self._spools))
         receive = body_limit.enforced(scope, _receive_again(body, receive))
         await recording.run(self._app, receive, send, derived)
         return None
@@ -111,16 +114,16 @@ def _new_claim(scope: Scope, key: str, name: str | None, fingerprint: bytes) -> 
     )
 
 
-async def _read_body(scope: Scope, receive: Receive, body: Spool, most: int) -> BodyDigest | None:
+async def _read_body(scope: Scope, receive: Receive, body: Spool, limit: int) -> BodyDigest | None:
     """Fill `body`. `None` if the caller left before it had sent it all."""
     declared = (header(scope, b"content-length") or b"")[:20]
-    if declared.isdigit() and int(declared) > most:
-        raise Refusal("request_too_large", most)
+    if declared.isdigit() and int(declared) > limit:
+        raise Refusal("request_too_large", limit)
     content, size = BodyDigest(scope), 0
     while (message := await receive())["type"] != "http.disconnect":
         chunk = message.get("body", b"")
-        if (size := size + len(chunk)) > most:
-            raise Refusal("request_too_large", most)
+        if (size := size + len(chunk)) > limit:
+            raise Refusal("request_too_large", limit)
         content.update(chunk)
         try:
             await body.append(chunk)
@@ -146,30 +149,30 @@ def _receive_again(body: Spool, receive: Receive) -> Receive:
     return receive_again
 
 
-class _Bid:
-    """One request's tries for its key."""
+class _Acquisition:
+    """One request's attempts to acquire its key."""
 
-    def __init__(self, keeper: Keeper, claim: Claim, scope: Scope, body: Spool) -> None:
+    def __init__(self, store: AsyncKeyStore, claim: Claim, scope: Scope, body: Spool) -> None:
         self.claim = claim
-        self._keeper, self._scope, self._body = keeper, scope, body
+        self._store, self._scope, self._body = store, scope, body
         self._v1: bytes | None = None
 
-    async def claim_or_wait(self) -> Record | None:
-        """`None` if `claim` now holds the key, or else the record of this same request."""
+    async def acquire_or_wait(self) -> Record | None:
+        """Return `None` if `claim` now holds the key, or else the record of the first request."""
         budget: Budget = self._scope[CONTEXT].budget
         clock = budget.deadline.clock
         began = clock()
         own = min(budget.deadline.left(), LONGEST_WAIT)
         waits_until = began + _a_little_under(min(own, budget.caller_deadline - began))
-        patience = min(_a_little_under(own), STORE_PATIENCE)
+        timeout = min(_a_little_under(own), STORE_TIMEOUT)
         waiting = False
         while True:
             try:
-                record = await self._try(waits_until - clock() if waiting else patience)
+                record = await self._try(waits_until - clock() if waiting else timeout)
             except TimeoutError:
                 if waiting:
                     raise Refusal("key_in_flight") from None
-                self._keeper.report_slow(patience)
+                self._store.report_slow(timeout)
                 raise Refusal("store_unavailable") from None
             except StoreError:
                 raise Refusal("store_unavailable") from None
@@ -181,26 +184,26 @@ class _Bid:
             if clock() + 0.002 >= waits_until:
                 raise Refusal("key_in_flight")
 
-    async def _try(self, patience: float) -> Record | None:
+    async def _try(self, timeout: float) -> Record | None:
         may_take_over = self._scope[CONTEXT].route.settings.transaction
-        record = await self._keeper.claim(self.claim, patience)
+        record = await self._store.acquire(self.claim, timeout)
         while record is not None:
             changed = await self._changed_since(record)
             if record.response and redirects.is_followed(record.response, self._scope, changed):
                 # Each hop is a request of its own.
                 self.claim = replace(self.claim, id=">" + self.claim.id)
-                record = await self._keeper.claim(self.claim, patience)
+                record = await self._store.acquire(self.claim, timeout)
             elif record.state == "running" and record.answered and changed <= redirects.MAY_CHANGE:
-                break  # Its answer may be a redirect to here, which is not stored yet.
+                break  # Its response is not stored yet, and may be a redirect to this URL.
             elif changed & {Part.CONTENT, Part.URL}:
                 raise Refusal("key_reused", "another method, path, query or body")
             elif changed:
                 raise Refusal("key_reused", "other credentials or headers")
             elif record.state == "unknown" and may_take_over:
                 may_take_over = False
-                # The stores compare fingerprints, and the stored one may be of an older version.
+                # The stores compare fingerprints, and the stored one may have an older format.
                 rerun = replace(self.claim, rerun=True, fingerprint=record.fingerprint)
-                record = await self._keeper.claim(rerun, patience)
+                record = await self._store.acquire(rerun, timeout)
             else:
                 break
         return record

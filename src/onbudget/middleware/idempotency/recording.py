@@ -1,4 +1,4 @@
-"""Run a write whose key we hold, and store what came of it."""
+"""Run a write whose key we hold, and store its outcome."""
 
 import asyncio
 import contextvars
@@ -18,20 +18,20 @@ from onbudget.middleware.budget.budget import Budget
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.idempotency import redirects
 from onbudget.middleware.idempotency.spool import Spool
-from onbudget.middleware.idempotency.stores.keeper import Keeper
+from onbudget.middleware.idempotency.stores.async_store import AsyncKeyStore
 from onbudget.middleware.idempotency.stores.protocol import Claim, Response
 from onbudget.middleware.problems import forbid_retry
 from onbudget.retries.keys import DerivedKeys
 
 RECORDING = "onbudget.recording"
 FAILED = Response(500, [], None)
-"""The handler raised. Whatever answer that led to was made outside this layer."""
+"""The handler raised. The response to that error was made outside this layer."""
 HOLD = 2.0
-"""An app may commit after its response, so that is stored when the app returns, or this late."""
+"""An app may commit after its response. So we store it when the app returns, or after this long."""
 _STORE_WAIT = 0.25
-"""The longest wait for the store to take an outcome. After that the storing goes on behind."""
+"""The longest wait for the store to accept an outcome. Then it continues in the background."""
 _MARK_WAIT = 2.0
-"""As long as a claim waits. A store that takes longer is away, and the mark follows later."""
+"""The same as for acquiring a key. A slower store is unavailable, and gets the mark later."""
 _NOT_ALLOWED = frozenset({401, 403, 405, 407})
 _NOTHING_DONE = _NOT_ALLOWED | {429, 503}
 _UNRECORDABLE = ("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers")
@@ -43,28 +43,33 @@ class _Body(Enum):
     LOST = auto()
     """Too large to keep, or shorter than its Content-Length."""
     CUT = auto()
-    """The app was told that its caller has gone. Any end that it sends now may be a false one."""
+    """The app knows that its caller has gone, so it may end the body before it is complete."""
 
 
 class _Key(Enum):
-    """What the store has been told. It only moves down this list."""
+    """What we have sent to the store. The state only moves down this list."""
 
     HELD = auto()
     STORED = auto()
-    """The response. It is withdrawn if the app then fails."""
+    """The response is stored. It is withdrawn if the app then fails."""
     SETTLED = auto()
-    """That the key is free, or its outcome unknown, whatever the app does from here on."""
+    """The key is free, or its outcome is unknown. Nothing that the app does can change that."""
 
 
 class Recording:
     def __init__(
-        self, keeper: Keeper, claim: Claim, settings: RequestSettings, scope: Scope, spool: Spool
+        self,
+        store: AsyncKeyStore,
+        claim: Claim,
+        settings: RequestSettings,
+        scope: Scope,
+        spool: Spool,
     ) -> None:
-        self._keeper, self._claim, self._spool = keeper, claim, spool
+        self._store, self._claim, self._spool = store, claim, spool
         self._settings, self._scope = settings, scope
-        self._visit: RequestContext = scope[CONTEXT]
+        self._context: RequestContext = scope[CONTEXT]
         self._budget: Budget = scope[CONTEXT].budget
-        self._transaction = self._visit.route.settings.transaction
+        self._transaction = self._context.route.settings.transaction
         self._cancel_scope = CancelScope(asyncio.get_running_loop())
         self._head: Response | None = None
         self._body = _Body.OPEN
@@ -92,9 +97,9 @@ class Recording:
             await self._end(None)
 
     async def hand_over(self) -> None:
-        """A middleware further in has its own store and its own idea of callers. It decides."""
+        """Leave the key to an inner middleware, which has its own store and its own callers."""
         self._key = _Key.SETTLED
-        await self._keeper.release(self._claim)
+        await self._store.release(self._claim)
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -108,12 +113,12 @@ class Recording:
             message = await self._start(message)
         elif message["type"] == "http.response.body":
             await self._add(message.get("body", b""), last)
-        if last:  # From here on, a server may carry this context over to another request.
+        if last:  # After this, a server may reuse this context for another request.
             self._derived.open = False
         try:
             await self._send(message)
-        except OSError:  # How some servers say that the caller has gone.
-            now = self._visit.timers.clock()
+        except OSError:  # Some servers raise this when the caller has gone.
+            now = self._context.timers.clock()
             self._gone_since = min(self._gone_since, now)
             late = now - self._gone_since > self._settings.overrun
             if self._key is _Key.SETTLED or (late and not last):
@@ -130,12 +135,12 @@ class Recording:
         # A framework makes its error response while it handles the error.
         in_doubt = self._budget.stopped or self._may_still_commit(head.status, sys.exception())
         frees = not in_doubt and (
-            self._says_undone(head.status) or redirects.is_to_itself(head, self._scope)
+            self._means_not_done(head.status) or redirects.is_to_itself(head, self._scope)
         )
         if head.status >= 400 and not frees:
             head = replace(head, headers=forbid_retry(headers))
         if in_doubt or frees:
-            # Before the caller hears of it, since its next try may have new credentials.
+            # Do this before the caller gets the response. Its next try may have new credentials.
             await self._settle(frees=frees)
         else:
             self._head = head
@@ -146,7 +151,7 @@ class Recording:
                 self._length = int(length)
             # A rerun must not follow this answer, and the next hop must wait until it is stored.
             if self._transaction or head.status in redirects.STATUSES:
-                await asyncio.wait([self._keeper.mark_answered(self._claim)], timeout=_MARK_WAIT)
+                await asyncio.wait([self._store.mark_answered(self._claim)], timeout=_MARK_WAIT)
             await self._add(b"", last=False)
         return {**message, "headers": list(head.headers)}
 
@@ -163,7 +168,7 @@ class Recording:
         if self._body in (_Body.LOST, _Body.CUT):
             self._spool.close()
         if self._body is not _Body.OPEN and self._hold is None:
-            timers = self._visit.timers
+            timers = self._context.timers
             self._hold = timers.schedule(timers.clock() + HOLD, self._store_late)
 
     async def _keep(self, chunk: bytes) -> bool:
@@ -178,25 +183,25 @@ class Recording:
             self._body = _Body.CUT
 
     def _store_late(self) -> None:
-        loop = self._visit.timers.loop
-        self._storing_late = loop.create_task(self._store(), context=contextvars.Context())
+        loop = self._context.timers.loop
+        self._storing_late = loop.create_task(self._store_response(), context=contextvars.Context())
 
     async def _end(self, error: BaseException | None) -> None:
         """The app has returned, or raised `error`."""
         self._scope.pop(RECORDING, None)
         if self._hold is not None:
-            self._visit.timers.cancel(self._hold)
+            self._context.timers.cancel(self._hold)
         if self._storing_late is not None:
             self._storing_late.cancel()
         try:
             if self._key is not _Key.SETTLED:
-                await self._conclude(error)
+                await self._record_outcome(error)
         finally:
             if self._key is _Key.HELD:  # Cancelled while the body was read from its file.
                 self._finish(self._head)
             self._spool.close()
 
-    async def _conclude(self, error: BaseException | None) -> None:
+    async def _record_outcome(self, error: BaseException | None) -> None:
         failed = isinstance(error, Exception) and not self._budget.stopped
         if self._head is None:
             # An app that returns without an answer has swallowed a cancellation.
@@ -207,27 +212,27 @@ class Recording:
             else:
                 await self._wait(self._finish(FAILED))
         elif error is None or self._body is _Body.CUT:
-            await self._store()
+            await self._store_response()
         elif failed and self._head.status >= 400:
             # Frameworks raise an error again once they have sent its response.
             if self._streamed and self._length is None:
                 self._body = _Body.LOST
-            await self._store()
+            await self._store_response()
         else:  # The commit may have been what failed.
             await self._settle(frees=False)
 
-    def _says_undone(self, status: int) -> bool:
+    def _means_not_done(self, status: int) -> bool:
         """Whether the status means that the write was rolled back, or never begun."""
         return (self._transaction and status >= 400) or (
-            status in _NOTHING_DONE and self._visit.failed_with is None
+            status in _NOTHING_DONE and self._context.failed_with is None
         )
 
     def _may_still_commit(self, status: int, error: BaseException | None) -> bool:
-        """Whether such a status follows a wait that was given up. Then the app cannot know."""
-        if status in _NOT_ALLOWED or not self._says_undone(status):
+        """Whether the app reports a rollback after it abandoned a wait, and so cannot be sure."""
+        if status in _NOT_ALLOWED or not self._means_not_done(status):
             return False
         return (
-            (status == 504 and self._visit.failed_with is None)
+            (status == 504 and self._context.failed_with is None)
             or self._cancel_scope.cancelled_by_others()
             or self._budget.deadline.wait_abandoned
             or stopped_waiting(error)
@@ -236,10 +241,10 @@ class Recording:
     async def _settle(self, *, frees: bool) -> None:
         """Free the key, or else record that the outcome is unknown, in place of any response."""
         self._key = _Key.SETTLED
-        keeper, claim = self._keeper, self._claim
-        await self._wait(keeper.release(claim) if frees else keeper.finish(claim, None))
+        store, claim = self._store, self._claim
+        await self._wait(store.release(claim) if frees else store.finish(claim, None))
 
-    async def _store(self) -> None:
+    async def _store_response(self) -> None:
         if self._key is not _Key.HELD or self._head is None:
             return
         body = None
@@ -252,10 +257,10 @@ class Recording:
 
     def _finish(self, response: Response | None) -> asyncio.Future[None]:
         self._key = _Key.STORED
-        return self._keeper.finish(self._claim, response)
+        return self._store.finish(self._claim, response)
 
     async def _wait(self, stored: asyncio.Future[None]) -> None:
-        left = self._budget.deadline.left()  # A slow store must not make a 504 of an answer.
+        left = self._budget.deadline.left()  # A slow store must not turn a response into a 504.
         await asyncio.wait(
             [stored], timeout=min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
         )

@@ -10,7 +10,7 @@ from onbudget.middleware.idempotency.stores.protocol import Response
 
 STATUSES = (307, 308)
 MAY_CHANGE = frozenset({Part.URL, Part.HOST})
-"""From one hop to the next."""
+"""The parts of a request that may differ from one hop to the next."""
 
 
 class _Location(NamedTuple):
@@ -21,7 +21,7 @@ class _Location(NamedTuple):
 def is_to_itself(response: Response, scope: Scope) -> bool:
     """Whether it is a router's redirect, for a trailing slash or for https.
 
-    Any other may be the handler's, after its work.
+    Any other redirect may come from the handler, after it has done its work.
     """
     location = _location_if_same_path(response, scope)
     return location is not None and (location.relative or location.same_host)

@@ -1,4 +1,4 @@
-"""The idempotency layer's own answers. None may suggest a step that could repeat a write."""
+"""The idempotency layer's own responses. They never suggest a step that could repeat a write."""
 
 from onbudget.middleware.asgi import Scope, Send
 from onbudget.middleware.idempotency.fingerprint import LONGEST_KEY
@@ -14,7 +14,7 @@ _PROBLEMS = {
     "response_not_kept": (
         410,
         "The request with this Idempotency-Key ran, and was answered with status {}. That response "
-        "was not kept: it was too large, broke off, or was dropped to save space. "
+        "was not kept: it was too large, was incomplete, or was dropped to save space. "
         "The request has not been run again.",
     ),
     "request_too_large": (413, "A request with an Idempotency-Key may have {} bytes at most."),
@@ -39,17 +39,17 @@ _PROBLEMS = {
 
 
 class Refusal(Exception):
-    """Its arguments are a key of `_PROBLEMS`, and what fills the gap in that one's text."""
+    """Its arguments are a key of `_PROBLEMS`, and the values to format its text with."""
 
     async def send(self, scope: Scope, send: Send) -> None:
-        reason, *facts = self.args
+        reason, *fields = self.args
         status, detail = _PROBLEMS[reason]
         await send_problem(
             scope,
             send,
             status,
             reason,
-            detail.format(*facts),
+            detail.format(*fields),
             retry_after=0.05 if status == 409 else None,
             headers=[DO_NOT_RETRY] if status in (410, 500) else [],
         )

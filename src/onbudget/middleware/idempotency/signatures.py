@@ -1,6 +1,6 @@
 """Reduce a signed header to its signer, since the signature is new on every try.
 
-A value that does not name its signer is kept whole: then only the signature tells callers apart.
+A value that does not name its signer is kept whole, since only its signature identifies it.
 """
 
 import base64
@@ -35,7 +35,7 @@ _SCHEMES = {
 }
 """For each scheme, the parameters that name the signer, and those that change."""
 _SIGV4_DAY = re.compile(rb"/\d{8}/")
-_TOKEN_ISSUE = frozenset({"iat", "exp", "nbf", "jti"})
+_CHANGING_JWT_FIELDS = frozenset({"iat", "exp", "nbf", "jti"})
 _LAMBDA_INVOCATION = frozenset(
     {"requestId", "extendedRequestId", "time", "timeEpoch", "requestTime", "requestTimeEpoch"}
     | {"sourceIp", "userAgent", "integrationLatency", "path", "protocol"}
@@ -82,10 +82,7 @@ def _signature_input(value: bytes) -> bytes:
 
 
 def _token_part(token: bytes, index: int) -> dict[str, Any]:
-    try:
-        part = json.loads(base64.urlsafe_b64decode(token.split(b".", 2)[index] + b"=="))
-    except IndexError:
-        return {}
+    part = json.loads(base64.urlsafe_b64decode(token.split(b".", 2)[index] + b"=="))
     return part if isinstance(part, dict) else {}
 
 
@@ -93,7 +90,7 @@ def _gateway_token(value: bytes) -> bytes:
     claims = _token_part(value, 1)
     if not (claims.get("sub") or claims.get("email") or claims.get("common_name")):
         return value
-    return _canonical({name: claims[name] for name in claims.keys() - _TOKEN_ISSUE})
+    return _canonical({name: claims[name] for name in claims.keys() - _CHANGING_JWT_FIELDS})
 
 
 def _proof_of_possession(value: bytes) -> bytes:
@@ -102,10 +99,10 @@ def _proof_of_possession(value: bytes) -> bytes:
 
 
 def _lambda_request(value: bytes) -> bytes:
-    def lasting(facts: dict[str, Any]) -> dict[str, Any]:
-        return {name: facts[name] for name in facts.keys() - _LAMBDA_INVOCATION}
+    def stable(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: fields[name] for name in fields.keys() - _LAMBDA_INVOCATION}
 
-    return _canonical(json.loads(value, object_hook=lasting))
+    return _canonical(json.loads(value, object_hook=stable))
 
 
 def _canonical(data: object) -> bytes:
@@ -130,10 +127,10 @@ _REDUCERS: dict[bytes, Callable[[bytes], bytes]] = {
 
 
 def without_signatures(headers: list[HeaderField], *, random_key: bool) -> list[HeaderField]:
-    """The headers, less what a signer or a gateway makes anew for each try."""
+    """The headers, without the parts that a signer or a gateway makes again for each try."""
     if any(_SIGNATURE_HEADER.search(name) for name, _ in headers):
-        # A key id elsewhere may be a gateway's or a whole app's, with a secret for each user.
-        # Then only a key that no other user would choose makes it safe to ignore the signature.
+        # A key id in another header may belong to a gateway or a whole app, while each user has
+        # their own secret. Then it is safe to ignore the signature only if the key is random.
         trusted = random_key and any(map(_is_key_id, headers)) and any(map(_has_time, headers))
         tied = _inputs_name_their_keys(headers)
         headers = [
@@ -166,7 +163,7 @@ def _is_key_id(field: HeaderField) -> bool:
 
 
 def _has_time(field: HeaderField) -> bool:
-    """With no time or nonce, a repeat has the same signature. It might as well be compared."""
+    """With no time or nonce, a repeat has the same signature. So it can be compared."""
     name, value = field
     if _SIGNATURE_HEADER.search(name):
         return bool(values_of(split(value, b",;"), _TIME))
@@ -176,5 +173,5 @@ def _has_time(field: HeaderField) -> bool:
 def _reduced(name: bytes, value: bytes) -> bytes:
     try:
         return reduce(value) if (reduce := _REDUCERS.get(name)) else value
-    except (ValueError, RecursionError):  # Its JSON is broken, or nested too deeply.
+    except (ValueError, IndexError, RecursionError):  # It is malformed, or nested too deeply.
         return value

@@ -1,4 +1,4 @@
-"""Hold keyed bodies in memory up to a limit on their sum, and beyond it in temporary files."""
+"""Buffer bodies in memory up to a limit on their total size, and beyond it in temporary files."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ class Spools:
 
 
 class Spool:
-    """One body. Only bytes that have arrived count, so to declare a length reserves nothing."""
+    """One body. Only bytes that have arrived count, so a Content-Length reserves nothing."""
 
     def __init__(self, spools: Spools) -> None:
         self._spools = spools
@@ -49,7 +49,7 @@ class Spool:
             return
         self._spools.free -= len(chunk)
         if self._chunks and len(self._chunks[-1]) + len(chunk) <= _SMALL_CHUNK:
-            self._chunks[-1] += chunk  # Or tiny chunks would cost many times their size.
+            self._chunks[-1] += chunk  # Otherwise tiny chunks would cost many times their size.
         else:
             self._chunks.append(bytes(chunk))
 
@@ -67,7 +67,7 @@ class Spool:
             return chunk
 
     async def with_whole(self, use: Callable[[bytes], T]) -> T:
-        """Call `use` with all that is held. Bodies that are in files take turns."""
+        """Call `use` with the whole body. Bodies that are in files are loaded one at a time."""
         chunks, start = tuple(self._chunks), self._file_read
         if not self._file_size:
             return use(b"".join(chunks))

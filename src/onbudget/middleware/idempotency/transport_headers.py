@@ -1,7 +1,7 @@
 """The headers and cookies that may change between two tries of a request, and name no caller.
 
-A missing name costs a 422. A wrong one could give a caller another's response, so leave out any
-name that an app might tell its callers or tenants by.
+If a name is missing here, a repeat gets 422. A wrong name could give one caller another's response.
+So do not add any header that an app might use to identify its callers or tenants.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The token bucket, kept as one number: its debt, the seconds until it is full again."""
+"""The token bucket. Its state is one number, its debt: the seconds until it is full again."""
 
 from hashlib import blake2b
 from typing import NamedTuple
@@ -8,7 +8,7 @@ _SLACK = 1e-6  # Sums of floats are not exact, and the last token of a burst mus
 
 class Bucket(NamedTuple):
     tag: int
-    """64 bits that name it alike in every process."""
+    """A 64-bit hash of its name, which is the same in every process."""
     cost: float
     """The seconds in which one token comes back."""
     depth: float
@@ -17,7 +17,7 @@ class Bucket(NamedTuple):
 
     @classmethod
     def of(cls, name: str, rate: float, burst: int) -> "Bucket":
-        # The numbers are part of the name, so a changed limit inherits no debt.
+        # The numbers are part of the name, so a changed limit starts with a full bucket.
         return cls(_tag(f"{name} {float(rate)} {burst}"), 1 / rate, burst / rate)
 
     def for_caller(self, caller: str) -> "Bucket":

@@ -1,18 +1,20 @@
 """The rate limit: token buckets for the server, for a route, and for each caller of either."""
 
+import asyncio
 from collections.abc import Awaitable, Mapping
 
 from onbudget.config.settings import LimitSettings, RouteSettings
+from onbudget.deadlines.timers import clock
 from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.middleware.callers import Callers
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.problems import send_problem
 from onbudget.middleware.ratelimit.bucket import Bucket
-from onbudget.middleware.storage.store import Store
+from onbudget.middleware.ratelimit.opening import LazyBucketStore
 
 
-def limits_rate(server: LimitSettings, routes: Mapping[str, RouteSettings]) -> bool:
-    return any(limits.rate or limits.caller_rate for limits in (server, *routes.values()))
+def has_rate_limit(*tables: LimitSettings) -> bool:
+    return any(table.rate or table.caller_rate for table in tables)
 
 
 class RateLimitLayer:
@@ -22,63 +24,71 @@ class RateLimitLayer:
         server: LimitSettings,
         routes: Mapping[str, RouteSettings],
         callers: Callers,
-        store: Store,
+        buckets: LazyBucketStore,
     ) -> None:
-        self._app, self._callers, self._store = app, callers, store
-        unlisted = _Gate({"": server})
-        self._gates: dict[str | None, _Gate] = {None: unlisted} | {
-            name: _Gate({"": server, name: route}) if route.rate or route.caller_rate else unlisted
+        self._app, self._callers, self._buckets = app, callers, buckets
+        default = _RouteBuckets({"": server})
+        self._routes: dict[str | None, _RouteBuckets] = {None: default} | {
+            name: _RouteBuckets({"": server, name: route}) if has_rate_limit(route) else default
             for name, route in routes.items()
         }
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """It is not a coroutine, because most requests have nothing to wait for here."""
         context = scope[CONTEXT]
-        if context.cors.is_free_preflight(scope):
+        if scope.get("method") == "OPTIONS" and context.cors.is_free_preflight(scope):
             return self._app(scope, receive, send)
-        gate = self._gates[context.route.name]
-        if gate.in_hand > 0:
-            gate.in_hand -= 1
+        route = self._routes[context.route.name]
+        if route.prepaid > 0:
+            route.prepaid -= 1
             return self._app(scope, receive, send)
-        return self._check(gate, scope, receive, send)
-
-    async def _check(self, gate: "_Gate", scope: Scope, receive: Receive, send: Send) -> None:
-        buckets = gate.shared
-        if gate.own:
+        buckets = route.shared
+        if route.per_caller:
             caller = self._callers.name_or_address(scope)
-            buckets = buckets + [bucket.for_caller(caller) for bucket in gate.own]
-        if buckets:
-            limits = self._store.limits or await self._store.open_limits()
-            # Only from the embedded store, which answers before another request can ask too.
-            if gate.handful and self._store.embedded and limits.take(gate.handfuls) == 0.0:
-                gate.in_hand = gate.handful - 1
-            elif wait := await _settled(limits.take(buckets)):
-                detail = "The rate limit has been reached."
-                await send_problem(scope, send, 429, "rate_limited", detail, retry_after=wait)
-                return
-        await self._app(scope, receive, send)
+            buckets = buckets + [bucket.for_caller(caller) for bucket in route.per_caller]
+        if not buckets:
+            return self._app(scope, receive, send)
+        if (store := self._buckets.store) is None:
+            return self._open_store(scope, receive, send)
+        # Only the embedded store takes batches, since it answers before another request can ask.
+        if route.batch_size and self._buckets.url is None and store.take(route.batch) == 0.0:
+            route.prepaid = route.batch_size - 1
+        elif wait := store.take(buckets):
+            return self._admit_or_refuse(wait, scope, receive, send)
+        return self._app(scope, receive, send)
+
+    async def _open_store(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await asyncio.to_thread(self._buckets.open, clock())
+        await self(scope, receive, send)
+
+    async def _admit_or_refuse(
+        self, answer: float | Awaitable[float], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if wait := answer if isinstance(answer, float) else await answer:
+            detail = "The rate limit has been reached."
+            await send_problem(scope, send, 429, "rate_limited", detail, retry_after=wait)
+        else:
+            await self._app(scope, receive, send)
 
 
-async def _settled(wait: float | Awaitable[float]) -> float:
-    return wait if isinstance(wait, float) else await wait
+class _RouteBuckets:
+    """The buckets that apply to one route.
 
-
-class _Gate:
-    """The buckets of one route: those that all callers share, and those that each has alone.
-
-    At high rates the check itself would be a burden, so a worker takes a handful of tokens at
-    once. That is at most a millisecond of the rate and a hundredth of the burst.
+    At high rates, a worker takes a batch of tokens at once, which saves two system calls for each
+    request. A batch is at most a millisecond of the rate, and a hundredth of the burst.
     """
 
     def __init__(self, tables: Mapping[str, LimitSettings]) -> None:
         self.shared: list[Bucket] = []
-        self.own: list[Bucket] = []
-        most = 64.0
-        for name, limits in tables.items():
-            if limits.rate and limits.burst:
-                self.shared.append(Bucket.of(f"all {name}", limits.rate, limits.burst))
-                most = min(most, limits.rate / 1000, limits.burst / 100)
-            if limits.caller_rate and limits.caller_burst:
-                self.own.append(Bucket.of(f"each {name}", limits.caller_rate, limits.caller_burst))
-        self.handful = int(most) if most >= 2 and not self.own else 0
-        self.handfuls = [each._replace(cost=each.cost * self.handful) for each in self.shared]
-        self.in_hand = 0
+        self.per_caller: list[Bucket] = []
+        size = 64.0
+        for name, table in tables.items():
+            if table.rate and table.burst:
+                self.shared.append(Bucket.of(f"all {name}", table.rate, table.burst))
+                size = min(size, table.rate / 1000, table.burst / 100)
+            if table.caller_rate and table.caller_burst:
+                bucket = Bucket.of(f"each {name}", table.caller_rate, table.caller_burst)
+                self.per_caller.append(bucket)
+        self.batch_size = int(size) if size >= 2 and not self.per_caller else 0
+        self.batch = [each._replace(cost=each.cost * self.batch_size) for each in self.shared]
+        self.prepaid = 0

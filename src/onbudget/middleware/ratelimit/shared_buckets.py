@@ -1,7 +1,7 @@
 """Token buckets in memory that the processes of one machine share.
 
-The table has a fixed size. A bucket lives in one row of eight slots, each a tag and the instant
-at which the bucket is full again. A newcomer to a full row replaces the one that owes the least.
+The table has a fixed size. A bucket belongs to one row of eight slots. A slot holds a tag, and the
+time at which its bucket is full again. In a full row, a new bucket replaces the fullest one.
 """
 
 import hashlib
@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onbudget.deadlines.timers import Clock
-from onbudget.middleware.idempotency.stores.protocol import log
 from onbudget.middleware.ratelimit.bucket import Bucket
+from onbudget.middleware.storage.errors import log
 from onbudget.middleware.storage.folders import is_ours
 from onbudget.middleware.storage.sharing import Shared, announce
 
@@ -28,14 +28,14 @@ if os.name == "posix":
 VERSION = 1
 _WAYS = 8
 _ROW = struct.Struct(f"{_WAYS}Q")
-_OWN_ROWS = 512  # For the server's and the routes' buckets, which no crowd of callers can evict.
+_OWN_ROWS = 512  # For the buckets of the server and of routes, so that callers cannot evict them.
 _CALLER_ROWS = 8192
 _SIZE = (_OWN_ROWS + _CALLER_ROWS) * _ROW.size * 2
-# Bytes of the file to lock: one for a turn at the table, and one that all its users hold.
-_TURN, _PRESENCE = 0, 1
-_LONGEST_TURN = 0.02
+# Offsets of two locks in the file. One is held for each change. All users share the other.
+_WRITE_LOCK, _IN_USE_LOCK = 0, 1
+_LOCK_TIMEOUT = 0.02
 
-# A process loses its locks on a file when it closes any handle to it, so it has only one.
+# A process loses its locks on a file when it closes any handle to it, so it opens only one.
 _tables: weakref.WeakValueDictionary[tuple[int, Path], "SharedBuckets"]
 _tables = weakref.WeakValueDictionary()
 _opening = threading.Lock()
@@ -44,19 +44,19 @@ _opening = threading.Lock()
 def shared_buckets(
     folder: Path, clock: Clock, earlier: "SharedBuckets | None" = None
 ) -> "SharedBuckets":
-    """The table of the app that `folder` stands for. A new one goes on from `earlier`, if given."""
+    """The table of the app with this folder. A new table starts as a copy of `earlier`."""
     with _opening:
         table = _tables.get((os.getpid(), folder))
         if table is None or table.closed:
             table = _tables[os.getpid(), folder] = SharedBuckets(table_file(folder), earlier)
-            _sweep(table_file(folder).parent)
+            _remove_abandoned(table_file(folder).parent)
         table.clock = clock
         table.users += 1
         return table
 
 
 def table_file(folder: Path) -> Path:
-    # In memory where the system offers it, so that no write-back can hold up the event loop.
+    # In memory if possible, so that a write to the disk cannot block the event loop.
     place = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
     return Path(place, f"onbudget-{VERSION}-{hashlib.sha256(bytes(folder)).hexdigest()[:24]}")
 
@@ -99,10 +99,10 @@ class SharedBuckets:
                 return wait
             finally:
                 if fd is not None:
-                    lockf(fd, LOCK_UN, 1, _TURN)
+                    lockf(fd, LOCK_UN, 1, _WRITE_LOCK)
 
-    def follow(self, debts: Sequence[tuple[Bucket, float]]) -> None:
-        """Take over the debts that another store reports."""
+    def set_debts(self, debts: Sequence[tuple[Bucket, float]]) -> None:
+        """Copy the debts that another store reports."""
         with self._threads:
             fd = self._lock()
             try:
@@ -112,7 +112,7 @@ class SharedBuckets:
                         self._full_at[slot + _WAYS] = self.clock() + debt
             finally:
                 if fd is not None:
-                    lockf(fd, LOCK_UN, 1, _TURN)
+                    lockf(fd, LOCK_UN, 1, _WRITE_LOCK)
 
     def close(self) -> None:
         with _opening, self._threads:
@@ -136,15 +136,15 @@ class SharedBuckets:
         return slot
 
     def _lock(self) -> int | None:
-        """Wait for our turn, but not for ever: a worker may have been stopped during its own."""
-        give_up = 0.0
+        """Wait for the write lock, but not forever: a worker may be stopped while it holds it."""
+        deadline = 0.0
         while self._fd is not None:
             try:
-                lockf(self._fd, LOCK_EX | LOCK_NB, 1, _TURN)
+                lockf(self._fd, LOCK_EX | LOCK_NB, 1, _WRITE_LOCK)
                 return self._fd
             except OSError:
-                give_up = give_up or time.monotonic() + _LONGEST_TURN
-                if time.monotonic() > give_up:
+                deadline = deadline or time.monotonic() + _LOCK_TIMEOUT
+                if time.monotonic() > deadline:
                     break
                 time.sleep(0)
         return None
@@ -163,14 +163,14 @@ def _attach(file: Path, content: bytes) -> int:
         try:
             if not is_ours(os.fstat(fd)):
                 raise PermissionError("the file belongs to another user")
-            lockf(fd, LOCK_EX, 1, _TURN)
-            if os.fstat(fd).st_nlink:  # Or else its last user removed it while we waited.
-                # A server starts with full buckets. Every byte is written, since to touch a hole
-                # in a mapped file on a full disk kills the process.
-                if _alone(fd) and os.pwrite(fd, content, 0) < _SIZE:
+            lockf(fd, LOCK_EX, 1, _WRITE_LOCK)
+            if os.fstat(fd).st_nlink:  # Otherwise its last user removed it while we waited.
+                # The first user resets the table. Every byte is written, because on a full disk
+                # a process is killed when it touches a hole in a mapped file.
+                if _try_exclusive_use(fd) and os.pwrite(fd, content, 0) < _SIZE:
                     raise OSError("no space is left")
-                lockf(fd, LOCK_SH, 1, _PRESENCE)
-                lockf(fd, LOCK_UN, 1, _TURN)
+                lockf(fd, LOCK_SH, 1, _IN_USE_LOCK)
+                lockf(fd, LOCK_UN, 1, _WRITE_LOCK)
                 return fd
         except OSError:
             os.close(fd)
@@ -180,10 +180,10 @@ def _attach(file: Path, content: bytes) -> int:
 
 @contextmanager
 def holding_table(file: Path) -> Iterator[None]:
-    """Keep a table that another process has open. This never waits for that process."""
+    """Keep a table in use after its other users exit. This never waits for their lock."""
     fd = os.open(file, os.O_RDWR | os.O_NOFOLLOW)
     try:
-        lockf(fd, LOCK_SH | LOCK_NB, 1, _PRESENCE)
+        lockf(fd, LOCK_SH | LOCK_NB, 1, _IN_USE_LOCK)
         if not os.fstat(fd).st_nlink:
             raise FileNotFoundError("its last user has removed the table")
         yield
@@ -194,13 +194,13 @@ def holding_table(file: Path) -> Iterator[None]:
 def _detach(fd: int, file: Path) -> None:
     """Close a table's file, and remove it unless another process is using it."""
     with suppress(OSError):
-        lockf(fd, LOCK_EX | LOCK_NB, 1, _TURN)
-        if _alone(fd) and os.fstat(fd).st_nlink:
+        lockf(fd, LOCK_EX | LOCK_NB, 1, _WRITE_LOCK)
+        if _try_exclusive_use(fd) and os.fstat(fd).st_nlink:
             file.unlink()
     os.close(fd)
 
 
-def _sweep(place: Path) -> None:
+def _remove_abandoned(place: Path) -> None:
     """Remove the tables of servers that were killed."""
     ours = {table_file(folder) for (_, folder), table in _tables.items() if not table.closed}
     for file in set(place.glob(f"onbudget-{VERSION}-*")) - ours:
@@ -209,9 +209,9 @@ def _sweep(place: Path) -> None:
                 _detach(os.open(file, os.O_RDWR | os.O_NOFOLLOW), file)
 
 
-def _alone(fd: int) -> bool:
+def _try_exclusive_use(fd: int) -> bool:
     try:
-        lockf(fd, LOCK_EX | LOCK_NB, 1, _PRESENCE)
+        lockf(fd, LOCK_EX | LOCK_NB, 1, _IN_USE_LOCK)
     except OSError:
         return False
     return True

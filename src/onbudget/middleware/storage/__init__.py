@@ -1,1 +1,1 @@
-"""Where an app keeps its state: its name, its folder and its connection to Redis."""
+"""What the key stores and the bucket stores share: the app's name, its folder and Redis."""

@@ -1,7 +1,6 @@
 """Read from the command line which app this process serves, and on which addresses.
 
-Every worker sees its server's command line: a forked one inherits it, and `multiprocessing` hands
-it to a spawned one.
+Every worker sees its server's command line, whether it was forked or spawned by `multiprocessing`.
 """
 
 import os
@@ -13,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-SERVERS = ("uvicorn", "gunicorn", "hypercorn", "granian", "daphne")
+_SERVERS = ("uvicorn", "gunicorn", "hypercorn", "granian", "daphne")
 _LAUNCHERS = ("onbudget serve", "fastapi run", "fastapi dev", "litestar run")
 # What a server takes from a module that is given without an attribute.
 _DEFAULT_ATTRIBUTE = {"gunicorn": "application", "hypercorn": "app", "granian": "app"}
@@ -30,14 +29,15 @@ _LINK_DEPTH = 3
 class Target(NamedTuple):
     file: Path
     module: str
-    """The same in any folder."""
+    """Unlike `file`, it stays the same when a release moves to a new folder."""
     attribute: str = ""
+    """Empty if the command names no app."""
 
 
 def server() -> str | None:
     """The server that the command starts. `None` for any other program, which may start one."""
     program = _program_name()
-    if program in SERVERS:
+    if program in _SERVERS:
         return program
     commands = (program, *(f"{program} {word}" for word in _arguments()))
     return program if any(command in _LAUNCHERS for command in commands) else None
@@ -63,7 +63,7 @@ def named_app() -> Target | None:
 
 
 def defines(module: str, attribute: str) -> bool:
-    """`attribute` is as on a command line, where it may be `site.app` or `make("eu")`."""
+    """Whether the module has the attribute, which may be written `site.app` or `make("eu")`."""
     return hasattr(sys.modules.get(module), re.split(r"\W", attribute)[0])
 
 
@@ -73,13 +73,13 @@ def program() -> Target:
         config = _option("-c", "--config") or ""
         return Target(Path(config).resolve(), f"{started} {Path(config).name}")
     script = Path(sys.argv[0] if sys.argv else "")
-    # This one is absolute, so it holds after a change of directory.
+    # This path is absolute, so it stays right after a change of directory.
     main = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     return Target((main if main.name == script.name else script).resolve(), _program_name())
 
 
 def addresses() -> set[str]:
-    """Those that are written there. Others become known with their first request."""
+    """The addresses on the command line. Others become known with their first request."""
     if _option("--fd") is not None:  # The inherited socket is used, whatever else is written.
         return set()
     port = _option("--port", "-p") or ("8000" if server() == "onbudget" else "")
@@ -95,37 +95,39 @@ def addresses() -> set[str]:
         )
         found += [(left, right) for left, _, right in binds]
     return {
-        spelling
+        form
         for left, right in found or [(host, port)]
         if left == "unix" or right.isdecimal()
-        for spelling in (spellings(right, None) if left == "unix" else spellings(left, int(right)))
+        for form in (
+            address_forms(right, None) if left == "unix" else address_forms(left, int(right))
+        )
     }
 
 
-def spellings(host: str, port: int | None) -> set[str]:
-    """An address, as every release spells it. With no port, `host` is a Unix socket's path."""
+def address_forms(host: str, port: int | None) -> set[str]:
+    """The forms under which an address is recorded. With no port, `host` is a socket's path."""
     if port is not None:
         # A server that listens on every interface also holds the port on this one.
         host = host.strip("[]").removeprefix("::ffff:")
         return {f"{'127.0.0.1' if host in _LOCAL else host}:{port}"}
     if host.startswith("\0"):
         return {f"unix:{host}"}
-    folders = [Path()] if os.path.isabs(host) else _ways_here()
+    folders = [Path()] if os.path.isabs(host) else _paths_to_cwd()
     return {f"unix:{os.path.abspath(folder / host)}" for folder in folders}
 
 
 def folder(target: Target) -> Path:
-    """Where the command was run. Many services run in `/`, so that one says nothing."""
+    """Where the command was run. Many services run in `/`, so that identifies no app."""
     with suppress(FileNotFoundError):  # An old release's folder may have been removed.
         if (here := Path.cwd()) != here.parent:
             return here
     return target.file.parent
 
 
-def _ways_here() -> list[Path]:
+def _paths_to_cwd() -> list[Path]:
     """The working folder, and its paths through links such as `current`.
 
-    The system gives only the first, and a relative path alone would be the same in every project.
+    The system gives only the real path. A relative path would be the same in every project.
     """
     here = Path.cwd()
     links = [Path(os.environ.get("PWD", here))]
@@ -145,7 +147,7 @@ def _program_name() -> str:
 
 
 def _arguments() -> list[str]:
-    """With `--option=value` as two."""
+    """The arguments, with `--option=value` split in two."""
     return [
         part
         for argument in sys.argv[1:]

@@ -1,12 +1,12 @@
-"""Platforms that run many replicas of an app, or give it no lasting disk."""
+"""Platforms that run many replicas of an app, or do not keep its disk."""
 
 import os
 import re
 
 from onbudget.errors import ConfigError
 
-# Each variable is set in a running instance. Those that a platform's command-line tool or its
-# builds also set, such as FLY_APP_NAME and VERCEL, would stop a laptop or a CI job.
+# Each variable is set only in a running instance. Do not list FLY_APP_NAME, VERCEL or others that
+# a platform's command-line tool or its builds also set: they would stop a laptop or a CI job.
 PLATFORMS = (
     ("Google Cloud Run", "K_SERVICE", ".+"),
     ("Google App Engine", "GAE_INSTANCE", ".+"),
@@ -31,14 +31,14 @@ CI_JOBS = ("CODEBUILD_BUILD_ID", "HEROKU_TEST_RUN_ID")
 
 
 def refuse_default_store() -> None:
-    """Raise if a server with a store of its own would be one of many here."""
+    """Raise `ConfigError` on a platform where the embedded store is not a safe default."""
     if any(variable in os.environ for variable in CI_JOBS):
         return
     for platform, variable, pattern in PLATFORMS:
         if variable in os.environ and re.fullmatch(pattern, os.environ[variable]):
             raise ConfigError(
-                f"On {platform} ({variable} is set), store has no default: replicas with a store "
-                "each would repeat each other's writes and multiply the limits. Set store = "
-                '"redis://HOST:6379" and a name, or store = "embedded" if there is only ever one '
-                "replica and its disk is kept."
+                f"On {platform} ({variable} is set), store has no default. If each replica had its "
+                "own store, they would repeat each other's writes and multiply the limits. Set "
+                'store = "redis://HOST:6379" and a name. Set store = "embedded" only if there is '
+                "never more than one replica, and its disk is kept."
             )

@@ -1,4 +1,4 @@
-"""News of the state that workers share, and that lasts only while some process holds it."""
+"""Announce the files that workers share, which last only while some process has them open."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +11,10 @@ class Shared(NamedTuple):
 
 
 listeners: list[Callable[[Shared], None]] = []
-"""Under `onbudget serve`, one passes the news to the supervisor."""
+"""Under `onbudget serve`, a listener asks the supervisor to keep the file open."""
 
 
 def announce(shared: Shared) -> None:
-    """Call it while this process holds the state."""
+    """Call it while this process has the file open."""
     for listener in listeners:
         listener(shared)

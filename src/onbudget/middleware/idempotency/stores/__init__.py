@@ -1,1 +1,1 @@
-"""Where idempotency keys are kept: SQLite or Redis."""
+"""Where idempotency keys are kept. A new store implements `KeyStore`; `opening` chooses it."""

@@ -1,34 +1,30 @@
-"""Find the embedded store of an app that was given no name.
+"""Find the embedded store of an app that has no `name`.
 
-An app is known by its file, and by its module and address. The first is the same for instances on
-other ports, and the second for a release in a new folder. A small database beside the stores says
-which store each such alias leads to. When an app's aliases lead to different stores, the one of its
-file gets the new keys, and the others are linked to it and read until their keys have expired.
+An app has two kinds of alias. Its file identifies instances on other ports. Its module and address
+identify a release in a new folder. A small database beside the stores maps each alias to a store.
+If an app's aliases lead to different stores, new keys go to the store of its file. The others are
+linked to that store, and are read until their keys have expired.
 
-A command may name no app, as a script does. It counts as the app that was served from the same
-folder on the same address, or from the same file.
+A command may name no app, as a script does. It then counts as the app that was served from the
+same folder on the same address, or from the same file.
 """
 
 import os
 import sqlite3
+import sys
 import time
-from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from onbudget.middleware.idempotency.stores.protocol import (
-    KEY_LIFETIME,
-    Claim,
-    Record,
-    Response,
-    StoreError,
-    log,
-)
+from onbudget.middleware.idempotency.stores import migration
+from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim, Record, Response
 from onbudget.middleware.idempotency.stores.sqlite_file import SqliteFile
-from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeys, report_lost
+from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore, report_lost
+from onbudget.middleware.storage import command_line
+from onbudget.middleware.storage.errors import StoreError, log
 from onbudget.middleware.storage.folders import app_folder
+from onbudget.middleware.storage.naming import Identity
 
 VERSION = 1
 _SCHEMA = (
@@ -43,8 +39,12 @@ _LINK_LIFETIME = KEY_LIFETIME + 3600  # The server that is being replaced may st
 _LINK = """INSERT INTO links VALUES (?,?,?)
     ON CONFLICT (store, other) DO UPDATE SET until = max(until, excluded.until)"""
 _LINKED = "SELECT other, until FROM links WHERE store = ? AND until > ?"
+# A store of version 0.1 counts as claimed only when its link expires. Until then, instances of its
+# app that are started with other commands must still be able to find it.
+_CLAIMED = """SELECT store FROM aliases UNION SELECT other FROM links
+    EXCEPT SELECT other FROM links WHERE until > ?"""
 _MAIN_APPS = ("app", "application")
-"""What a script is taken to serve. Any other attribute may be a second app in its file."""
+"""A script is assumed to serve one of these. Any other may be a second app in its file."""
 
 
 class _Alias(NamedTuple):
@@ -56,94 +56,82 @@ class _Alias(NamedTuple):
     store: str
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What is known of an app that has no name."""
-
-    name: str
-    """For its store, if it turns out to have none."""
-    folder: Path
-    file: Path
-    module: str
-    attribute: str
-    """Empty if the command names no app. Then `file` is its script, its settings or its folder."""
-    is_gone: Callable[[str], bool]
-    """Whether another attribute, which was served from this file before, no longer exists."""
-    older_names: Sequence[str]
-    """What version 0.1 may have called its store. The likeliest comes first."""
-
-
 class Aliases:
     """Its methods block, and may raise `StoreError`."""
 
-    def __init__(self, root: Path, identity: Identity) -> None:
-        self._root, self._identity = root, identity
+    def __init__(self, root: Path, default_name: str, identity: Identity) -> None:
+        self._root, self._default_name, self._apps = root, default_name, identity.apps
         # A root may be shared by several users. No app's folder begins with a dot.
         owner = f"-{os.geteuid()}" if os.name == "posix" else ""
         self._file = SqliteFile(root / f".aliases{owner}" / "aliases.sqlite", VERSION, _SCHEMA)
-        place = (os.fsencode(identity.folder), os.fsencode(identity.file))
-        self._ours = _Alias(*place, identity.module, identity.attribute, "", "")
+        file, module, attribute = identity.target
+        place = (os.fsencode(identity.folder), os.fsencode(file))
+        self._ours = _Alias(*place, module, attribute, "", "")
+        self._folders: set[str] = set()
         self._recorded: tuple[sqlite3.Connection, frozenset[str]] | None = None
         self.addresses: frozenset[str] = frozenset()
         self.name: str | None = None
-        """The store's. Once it is found, it changes only if the aliases are removed."""
+        """The store's name. Once it is found, it changes only if the aliases are removed."""
 
-    def adopt(self) -> None:
+    def record_if_used(self) -> None:
         """If the app already has a store, record its aliases. Otherwise write nothing.
 
-        Without this, another instance of a new release would not find the store before a key came.
+        Without this, another instance of a new release would not find the store until a key came.
         """
-        with self._file.turn, suppress(StoreError, OSError):  # The first key reports any error.
-            if self._older_stores():
-                self.stores()
-            elif self._file.path.exists():
+        with self._file.lock, suppress(StoreError, OSError):  # The first key reports any error.
+            unclaimed, known = migration.default_named_folders(self._root), []
+            if self._file.path.exists():
                 with self._file.connected() as db:
-                    known = self._matching(_read(db))
-                if known:
-                    self.stores()
+                    unclaimed, known = unclaimed - _claimed(db), self._matching(_read(db))
+            if known or any(map(self._exists, self._old_stores(unclaimed))):
+                self.stores()
         self.close()
 
     def stores(self) -> list[str]:
-        """The store for new keys, which now exists, and then those that are linked to it."""
+        """The store for new keys, which now exists, and then the stores that are linked to it."""
         with self._file.connected() as db:
-            if self._recorded != (now := (db, self.addresses)):
+            # During an upgrade, a worker of version 0.1 may make its store at any time.
+            state, folders = (db, self.addresses), migration.default_named_folders(self._root)
+            if self._recorded != state or self._folders != folders:
                 with db:
                     db.execute("BEGIN IMMEDIATE")
-                    name = self._record(db)
+                    old = self._old_stores(unclaimed := folders - _claimed(db))
+                    name = self.name if self._recorded == state else None
+                    name = name or self._record(db, old, unclaimed)
+                    # These are found again at each start, which must not extend their links.
+                    links = [(name, other, time.time() + _LINK_LIFETIME) for other in old]
+                    db.executemany("INSERT OR IGNORE INTO links VALUES (?,?,?)", links)
                 self._file.flush()
-                self.name, self._recorded = name, now
+                self.name, self._recorded, self._folders = name, state, folders
             assert self.name is not None
-            linked = (other for other, _ in self._links(db, self.name))
+            linked = (other for other, _ in _links(db, self.name) if other != self.name)
             return [self.name, *filter(self._exists, linked)]
 
     def close(self) -> None:
         self._file.close()
 
-    def _record(self, db: sqlite3.Connection) -> str:
-        identity, aliases = self._identity, _read(db)
+    def _record(self, db: sqlite3.Connection, old: list[str], unclaimed: set[str]) -> str:
+        """Choose the app's store, and make all its aliases lead there."""
+        aliases = _read(db)
         matching = self._matching(aliases)
         known = [alias.store for alias in matching]
         own = [alias.store for alias in matching if self._is_own(alias)]
         ours = [self.name] if self.name else []
-        found = [*own, *ours, *self._older_stores(), *known]
-        name = found[0] if found else identity.name
+        found = [*own, *ours, *filter(self._exists, old), *known]
+        name = found[0] if found else self._default_name
         if self.name is None and not self._exists(name):
             if found:
                 report_lost(app_folder(self._root, name))
             else:
-                self._point_out_others(aliases)
-            with closing(SqliteKeys(app_folder(self._root, name))) as keys:
-                keys.create()
+                self._warn_of_other_stores(aliases, unclaimed)
+            with closing(SqliteKeyStore(app_folder(self._root, name))) as store:
+                store.connect()
 
         until = time.time() + _LINK_LIFETIME
         for other in {*ours, *known} - {name}:
             log.warning("New keys go to the store %s. Repeats are also found in %s.", name, other)
-            links = [(other, until), *self._links(db, other)]
+            links = [(other, until), *_links(db, other)]
             db.executemany(_LINK, [(name, *link) for link in links if link[0] != name])
-        # Also those that do not exist, since a worker of that version may still make one. They
-        # come up at every start, so only the first time counts.
-        older = [(name, other, until) for other in set(identity.older_names) - {name}]
-        db.executemany("INSERT OR IGNORE INTO links VALUES (?,?,?)", older)
 
         taken = [
             (alias.file, alias.attribute, alias.address) for alias in matching if alias.address
@@ -154,7 +142,7 @@ class Aliases:
         return name
 
     def _matching(self, aliases: list[_Alias]) -> list[_Alias]:
-        """The aliases of this app. That of its own file comes first."""
+        """The aliases of this app. The alias by file comes first."""
         ours, own = self._ours, [*filter(self._is_own, aliases)]
         here = [alias for alias in aliases if alias.address in self.addresses]
         same = [
@@ -165,7 +153,7 @@ class Aliases:
         ]
         likely = [alias for alias in here if self._is_other_command(alias)]
         likely += [] if own else filter(self._is_script_or_its_app, aliases)
-        # One command with no app must not join two apps that it served in turn.
+        # A command that names no app must not join two apps that it served one after the other.
         others = {
             alias.store
             for alias in aliases
@@ -179,11 +167,14 @@ class Aliases:
         return (alias.file, alias.attribute, alias.address) == (ours.file, ours.attribute, "")
 
     def _was_renamed(self, alias: _Alias) -> bool:
-        same_file = alias.file == self._ours.file
-        return same_file and bool(alias.attribute) and self._identity.is_gone(alias.attribute)
+        """Whether the alias is for an attribute that our module no longer has."""
+        module = self._ours.module
+        if alias.file != self._ours.file or not alias.attribute or module not in sys.modules:
+            return False
+        return not command_line.defines(module, alias.attribute)
 
     def _is_other_command(self, alias: _Alias) -> bool:
-        """Two commands that each name an app, or each a file, are taken to serve two apps."""
+        """Two commands that each name an app, or each a file, are assumed to serve two apps."""
 
         def names(each: _Alias) -> str:
             return "app" if each.attribute else "nothing" if each.file == each.folder else "file"
@@ -195,29 +186,26 @@ class Aliases:
         same_file = (alias.file, alias.address) == (self._ours.file, "")
         return same_file and not script and app in _MAIN_APPS
 
-    def _older_stores(self) -> list[str]:
-        return [name for name in self._identity.older_names if self._exists(name)]
-
-    def _links(self, db: sqlite3.Connection, name: str) -> list[tuple[str, float]]:
-        return db.execute(_LINKED, (name, time.time())).fetchall()
+    def _old_stores(self, unclaimed: set[str]) -> list[str]:
+        return migration.find_old_stores(unclaimed, self._default_name, self._apps)
 
     def _exists(self, name: str) -> bool:
         return (app_folder(self._root, name) / FILE).exists()
 
-    def _point_out_others(self, aliases: list[_Alias]) -> None:
-        """Warn of the stores that may have this app's keys, though nothing shows that they do."""
+    def _warn_of_other_stores(self, aliases: list[_Alias], unclaimed: set[str]) -> None:
+        """These stores may have this app's keys, but nothing proves that they do."""
         ours = self._ours
         near = {
-            app_folder(self._root, alias.store)
+            alias.store
             for alias in aliases
             if alias.address in self.addresses
             or (alias.file == ours.file and not (alias.attribute and ours.attribute))
         }
-        # Version 0.1 recorded no address, so its store in another folder may be any project's.
-        claimed = {alias.store for alias in aliases}
-        stem = self._identity.name[:-13].rpartition(".")[2]
-        older = self._root.glob(f"*.{stem}-{'[0-9a-f]' * 12}")
-        for folder in sorted(near | {folder for folder in older if folder.name not in claimed}):
+        # Version 0.1 recorded no address, so its store for a file of this name may be any app's.
+        stem = self._default_name[:-13].rpartition(".")[2]
+        old = {name for name in unclaimed if name[:-13].endswith(f".{stem}")}
+        for name in sorted(near | (old - {alias.store for alias in aliases})):
+            folder = app_folder(self._root, name)
             files = [file for file in folder.glob(f"{FILE}*") if file.is_file()]
             if any(file.stat().st_mtime > time.time() - KEY_LIFETIME for file in files):
                 log.warning(
@@ -228,55 +216,66 @@ class Aliases:
                 )
 
 
+def _links(db: sqlite3.Connection, name: str) -> list[tuple[str, float]]:
+    return db.execute(_LINKED, (name, time.time())).fetchall()
+
+
+def _claimed(db: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in db.execute(_CLAIMED, (time.time(),))}
+
+
 def _read(db: sqlite3.Connection) -> list[_Alias]:
     return [_Alias(*row) for row in db.execute("SELECT * FROM aliases ORDER BY address")]
 
 
-class AliasedKeys:
+class AliasedKeyStore:
     """The keys of the store that the aliases lead to, and of those that are linked to it."""
 
-    threads = SqliteKeys.threads
+    threads = SqliteKeyStore.threads
 
     def __init__(self, aliases: Aliases, root: Path, limit: int) -> None:
         self._aliases, self._root, self._limit = aliases, root, limit
-        self._open: dict[str, SqliteKeys] = {}
-        # Nearly always one. An ending changes only the record with its token, so all can get it.
-        self._claimed_in: set[SqliteKeys] = set()
+        self._open: dict[str, SqliteKeyStore] = {}
+        # Nearly always one store. A change affects only the record with the claim's token, so it
+        # is safe to send it to all of them.
+        self._written: set[SqliteKeyStore] = set()
 
-    def claim(self, claim: Claim) -> Record | None:
+    def acquire(self, claim: Claim) -> Record | None:
         own, *linked = map(self._keys, self._aliases.stores())
         if linked and own.find(claim) is None:
             for keys in linked:
                 if record := keys.find(claim):
                     return record
-        self._claimed_in.add(own)
-        return own.claim(claim)
+        self._written.add(own)
+        return own.acquire(claim)
 
     def renew(self, claim: Claim) -> None:
-        for keys in self._claimed_in.copy():
+        for keys in self._written.copy():
             keys.renew(claim)
 
     def mark_answered(self, claim: Claim) -> None:
-        for keys in self._claimed_in.copy():
+        for keys in self._written.copy():
             keys.mark_answered(claim)
 
     def finish(self, claim: Claim, response: Response | None) -> None:
-        for keys in self._claimed_in.copy():
+        for keys in self._written.copy():
             keys.finish(claim, response)
 
     def release(self, claim: Claim) -> None:
-        for keys in self._claimed_in.copy():
+        for keys in self._written.copy():
             keys.release(claim)
 
-    def unknown(self) -> list[Claim]:
-        return [claim for name in self._aliases.stores() for claim in self._keys(name).unknown()]
+    def unknown_claims(self) -> list[Claim]:
+        return [
+            claim for name in self._aliases.stores() for claim in self._keys(name).unknown_claims()
+        ]
 
     def close(self) -> None:
         self._aliases.close()
         for keys in self._open.values():
             keys.close()
 
-    def _keys(self, name: str) -> SqliteKeys:
+    def _keys(self, name: str) -> SqliteKeyStore:
         return self._open.get(name) or self._open.setdefault(
-            name, SqliteKeys(app_folder(self._root, name), limit=self._limit)
+            name, SqliteKeyStore(app_folder(self._root, name), limit=self._limit)
         )

@@ -1,7 +1,7 @@
-"""Which stored responses are dropped to save space. The key stays, and its repeat gets 410.
+"""Which stored responses are dropped to save space. The key stays, and a repeat gets 410.
 
 Large error responses go first, since a caller can make any number of them with invalid requests.
-The others go oldest first, since most repeats come soon.
+Then the oldest responses go, since most repeats come soon after the first request.
 """
 
 from msgspec.msgpack import encode
@@ -14,7 +14,7 @@ LARGE = 4096
 ERROR_SHARE = 1 / 64
 """The part of `max_store_size` that large error responses may fill."""
 BATCH = 16
-"""How many are dropped in one step. A request pays for no more clean-up than its size asks for."""
+"""How many are dropped in one step. A larger response may cause more steps."""
 
 
 def is_large_error(status: int, size: int) -> bool:
@@ -23,5 +23,5 @@ def is_large_error(status: int, size: int) -> bool:
 
 def dropped(status: int) -> bytes:
     """What is stored in place of a dropped response."""
-    # With no header at all, a 500 would read as "the handler raised".
+    # A 500 with no header would be mistaken for the record of a handler that raised.
     return encode(Response(status, [(b"onbudget-body", b"dropped")], None))

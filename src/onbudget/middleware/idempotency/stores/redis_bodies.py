@@ -1,25 +1,26 @@
-"""A list of the responses in Redis that can be dropped, in the order in which they go.
+"""A list of the responses in Redis that can be dropped, in the order for dropping them.
 
 The records are spread over a cluster and the list is not, so one script cannot change both.
-Entries are therefore added in batches. Those that a crash loses only expire with their records.
+Entries are therefore added in batches. If a crash loses an entry, its response simply stays until
+the record expires.
 """
 
 import threading
 from contextlib import suppress
 
 from onbudget.middleware.idempotency.stores import bodies
-from onbudget.middleware.idempotency.stores.protocol import StoreError
-from onbudget.middleware.storage.redis_link import NOW, Link
+from onbudget.middleware.storage.errors import StoreError
+from onbudget.middleware.storage.redis_connection import NOW, RedisConnection
 
 VERSION = 1
 _BATCH_BYTES = 64 * 1024
 _SPARE = 32 * 1024
-"""Freed beyond what is lacking, since other writes take room meanwhile."""
+"""This much more than the missing bytes is freed, since other writes take room meanwhile."""
 
 # An entry is "SIZE STATUS RECORD", and its score is the time at which it expires.
 _UPDATE = f"""{NOW}
 local sizes, errors, others = unpack(KEYS)
-local limit, lifetime, lacking = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+local limit, lifetime, missing = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 local function size(list) return tonumber(redis.call('HGET', sizes, list) or 0) end
 local function pop(list)
   local entry = redis.call('ZPOPMIN', list)[1]
@@ -38,19 +39,19 @@ end
 for _, list in ipairs({{errors, others}}) do
   for _ = 1, math.min(redis.call('ZCOUNT', list, 0, now), 256) do pop(list) end
 end
--- If they would not be enough, the responses stay. Other clients' data may be gone again soon.
-local wanted = lacking > 0 and lacking <= size(errors) + size(others) and lacking + {_SPARE} or 0
-local going, freed = {{}}, 0
-while #going < {bodies.BATCH} + (#ARGV - 3) / 2 do
+-- If dropping them all would not be enough, drop none. Other clients may soon free their data.
+local wanted = missing > 0 and missing <= size(errors) + size(others) and missing + {_SPARE} or 0
+local dropped, freed = {{}}, 0
+while #dropped < {bodies.BATCH} + (#ARGV - 3) / 2 do
   local full = freed < wanted or size(errors) + size(others) > limit
   local entry = (full or size(errors) > limit * {bodies.ERROR_SHARE}) and pop(errors)
     or full and pop(others)
   if not entry then break end
-  table.insert(going, entry)
+  table.insert(dropped, entry)
   freed = freed + string.match(entry, '%d+')
 end
 for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, lifetime) end
-return going
+return dropped
 """
 _DROP = """
 if redis.call('HSTRLEN', KEYS[1], 'response') == tonumber(ARGV[1]) then
@@ -61,9 +62,9 @@ end
 
 
 class RedisBodies:
-    def __init__(self, link: Link, limit: int, lifetime_ms: int) -> None:
-        self._link, self._limit, self._lifetime_ms = link, limit, lifetime_ms
-        prefix = f"onbudget:{{{link.name}}}:bodies:{VERSION}"
+    def __init__(self, redis: RedisConnection, limit: int, lifetime_ms: int) -> None:
+        self._redis, self._limit, self._lifetime_ms = redis, limit, lifetime_ms
+        prefix = f"onbudget:{{{redis.name}}}:bodies:{VERSION}"
         self._keys = [f"{prefix}:{part}" for part in ("sizes", "errors", "others")]
         self._lock = threading.Lock()
         self._unlisted: list[str] = []
@@ -83,18 +84,15 @@ class RedisBodies:
     def flush(self) -> None:
         if self._unlisted:
             with suppress(StoreError):  # The responses themselves are stored.
-                self._update(lacking=0)
+                self.make_room(missing=0)
 
-    def make_room(self, lacking: int) -> bool:
-        """Drop up to a batch towards `lacking` bytes, and tell whether anything went."""
-        return self._update(lacking)
-
-    def _update(self, lacking: int) -> bool:
+    def make_room(self, missing: int) -> bool:
+        """Drop up to one batch to free `missing` bytes. Return whether any was dropped."""
         with self._lock:
             entries, self._unlisted, self._unlisted_bytes = self._unlisted, [], 0
-        terms = (self._limit, self._lifetime_ms, lacking)
-        going = self._link.run(_UPDATE, self._keys, *terms, *entries)
-        for entry in going:
+        arguments = (self._limit, self._lifetime_ms, missing)
+        dropped = self._redis.run(_UPDATE, self._keys, *arguments, *entries)
+        for entry in dropped:
             size, status, record = entry.decode().split()
-            self._link.run(_DROP, [record], size, bodies.dropped(int(status)))
-        return bool(going)
+            self._redis.run(_DROP, [record], size, bodies.dropped(int(status)))
+        return bool(dropped)

@@ -1,11 +1,13 @@
-"""Idempotency records in Redis, one hash each, for a fleet.
+"""Idempotency records in Redis, with one hash for each key.
 
-Nothing tells one machine that a process on another has died. So a claim is a lease, which its
+A machine cannot see that a process on another machine has died. So a claim is a lease, which its
 holder renews.
 """
 
 import hashlib
+import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,35 +15,30 @@ from typing import Any
 from msgspec.msgpack import decode, encode
 
 from onbudget.config.settings import RequestSettings
-from onbudget.middleware.idempotency.stores import bodies
+from onbudget.middleware.idempotency.stores import bodies, redis_memory
 from onbudget.middleware.idempotency.stores.protocol import (
     KEY_LIFETIME,
     Claim,
     Record,
     Response,
     StoreFull,
-    log,
 )
 from onbudget.middleware.idempotency.stores.redis_bodies import RedisBodies
-from onbudget.middleware.idempotency.stores.redis_memory import (
-    MEMORY,
-    SMALLEST_PIECE,
-    Upload,
-    download,
-)
-from onbudget.middleware.storage.redis_link import NOW, Link
+from onbudget.middleware.idempotency.stores.redis_memory import SMALLEST_PIECE, download
+from onbudget.middleware.storage.errors import log
+from onbudget.middleware.storage.redis_connection import NOW, RedisConnection
+from onbudget.telemetry.logs import throttled
 
 VERSION = 2
 """Version 1 differs only in its fingerprints. A worker that cannot compare a fingerprint must
-answer 503, and not a 422 that may lead its caller to use a new key."""
+answer 503. A 422 might lead its caller to use a new key."""
 LEASE = 5.0
 _STORED, _MEMORY_UNKNOWN, _RESTORED = 1, 2, 3
-"""What a script may return. A negative number is the bytes of memory that it lacks."""
+"""What a script may return. A negative number is how many bytes of memory are missing."""
 _TRIES_TO_MAKE_ROOM = 8
 _CHECK_FOR_LOSS_EVERY = 1.0
-_REPORT_LOSS_EVERY = 10.0
 
-_PRELUDE = f"""{NOW}{MEMORY}
+_PRELUDE = f"""{NOW}{redis_memory.MEMORY}
 local record, void, upload = unpack(KEYS)
 local token, fingerprint, claim, lease, lifetime, extra = unpack(ARGV)
 local version, holder, held_for, lapses, doubted, response = unpack(redis.call('HMGET', record,
@@ -69,7 +66,7 @@ if holder and not ours then
   if tonumber(lapses) > now then return {{'running', held_for, answered}} end
   local died = lapses ~= '0' and held_for == fingerprint and answered == 0
   if not (died and extra == 'rerun') then return {{'unknown', held_for, answered}} end
-  -- It may be Redis that was away. Before a write runs again, its holder gets a last chance.
+  -- Perhaps only Redis was unavailable. Before a write runs again, its holder gets a last chance.
   if doubted == '0' then
     redis.call('HSET', record, 'lapses', now + lease / 2, 'doubted', 1)
     return {{'running', held_for, 0}}
@@ -90,7 +87,7 @@ if ours and lapses ~= '0' or not holder and redis.call('EXISTS', void) == 0 then
   if not holder then return {_RESTORED} end
 end
 """
-# With no holder, Redis has lost the claim in a restart. The outcome is worth keeping even so.
+# If there is no holder, Redis has lost the claim in a restart. The outcome is stored anyway.
 _FINISH = f"""{_PRELUDE}
 if upload then
   extra = redis.call('GET', upload)
@@ -125,7 +122,7 @@ end
 """
 
 
-class RedisKeys:
+class RedisKeyStore:
     threads = 8
 
     def __init__(
@@ -136,26 +133,26 @@ class RedisKeys:
         lease: float = LEASE,
         limit: int = RequestSettings.max_store_size,
     ) -> None:
-        self._link = Link(url, name)
-        self._prefix = f"onbudget:{self._link.name}"
+        self._redis = RedisConnection(url, name)
+        self._prefix = f"onbudget:{self._redis.name}"
         self._lifetime = lifetime
         self._times = (lease, round(lifetime * 1000))
-        self._bodies = RedisBodies(self._link, limit, self._times[1])
+        self._bodies = RedisBodies(self._redis, limit, self._times[1])
         self._warned_of_eviction = False
         self._sample: tuple[str, float] | None = None
         """A record that we finished, and a time until which it must exist."""
-        self._sample_checked = self._loss_reported = -math.inf
+        self._sample_checked = -math.inf
         self._answered: set[str] = set()
-        """The tokens of running claims, so that one that is put back gets its mark again."""
+        """The tokens of answered claims. If such a claim is put back, it is marked again."""
 
-    def claim(self, claim: Claim) -> Record | None:
+    def acquire(self, claim: Claim) -> Record | None:
         self._check_for_loss()
         found = self._with_room(lambda: self._run(_CLAIM, claim, "rerun" if claim.rerun else ""))
         if isinstance(found, list):
-            return self._read(claim, *found) or self.claim(claim)
+            return self._read(claim, *found) or self.acquire(claim)
         if found < 0:
             raise StoreFull(
-                f"{self._link.place} is close to its maxmemory, where it would lose or refuse "
+                f"{self._redis.place} is close to its maxmemory, where it would lose or refuse "
                 "keys. Give it more memory, or move other data out of it."
             )
         if found == _MEMORY_UNKNOWN and not self._warned_of_eviction:
@@ -163,7 +160,7 @@ class RedisKeys:
             log.warning(
                 "%s does not report its memory, so keys may be evicted when it is full. Allow the "
                 "INFO command, or set its maxmemory-policy to noeviction.",
-                self._link.place,
+                self._redis.place,
             )
         return None
 
@@ -181,22 +178,22 @@ class RedisKeys:
             self._sample = None  # It may be this record, which an operator can now release.
             self._run(_FINISH, claim)
         else:
-            self._keep(claim, response)
+            self._store_response(claim, response)
         self._answered.discard(claim.token)
 
     def release(self, claim: Claim) -> None:
         self._run(_RELEASE, claim, "release")
         self._answered.discard(claim.token)
 
-    def unknown(self) -> list[Claim]:
-        with self._link.connected() as client:
+    def unknown_claims(self) -> list[Claim]:
+        with self._redis.connected() as client:
             records = set(client.scan_iter(f"{self._prefix}:key:*", count=1000))
-            found = (self._link.run(_UNKNOWN, [record]) for record in records)
+            found = (self._redis.run(_UNKNOWN, [record]) for record in records)
             return [decode(claim, type=Claim) for claim in found if claim]
 
     def close(self) -> None:
         self._bodies.flush()
-        self._link.close()
+        self._redis.close()
 
     def _read(
         self, claim: Claim, state: Any, fingerprint: bytes, answered: int, *start: Any
@@ -204,15 +201,15 @@ class RedisKeys:
         """`None` if the response was dropped or withdrawn while it was being read."""
         if not start:
             return Record(state.decode(), fingerprint, answered=bool(answered))
-        if (response := download(self._link, self._names(claim)[0], *start)) is None:
+        if (response := download(self._redis, self._names(claim)[0], *start)) is None:
             return None
-        with self._link.connected():  # Turns a record that cannot be read into a StoreError.
+        with self._redis.connected():  # Turns a record that cannot be read into a StoreError.
             return Record("done", fingerprint, decode(response, type=Response))
 
-    def _keep(self, claim: Claim, response: Response) -> None:
+    def _store_response(self, claim: Claim, response: Response) -> None:
         record = self._names(claim)[0]
         outcome = self._send(claim, stored := encode(response))
-        if _lacking(outcome):
+        if _needs_room(outcome):
             outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
         if outcome == _STORED:
             self._sample = self._sample or (record, time.time() + self._lifetime / 2)
@@ -220,12 +217,14 @@ class RedisKeys:
 
     def _send(self, claim: Claim, response: bytes) -> Any:
         if (size := len(response)) > SMALLEST_PIECE:
-            upload = Upload(self._link, f"{self._prefix}:upload:{_slot(claim)}", response)
-            if _lacking(piece := self._with_room(upload.reserve, size)):
+            # The key is in the record's hash slot, so that one script can use both.
+            key = f"{self._prefix}:upload:{_slot(claim)}:{secrets.token_hex(8)}"
+            piece = self._with_room(lambda: redis_memory.reserve(self._redis, key, size), size)
+            if _needs_room(piece):
                 return piece
             if piece < size:
-                upload.send(piece)
-                return self._run(_FINISH, claim, "", upload.key)
+                redis_memory.upload(self._redis, key, response, piece)
+                return self._run(_FINISH, claim, "", key)
         return self._with_room(lambda: self._run(_FINISH, claim, response), size)
 
     def _check_for_loss(self) -> None:
@@ -237,35 +236,32 @@ class RedisKeys:
         record, until = sample
         if time.time() > until:
             self._sample = None
-        elif not self._link.run(_EXISTS, [record]) and self._sample is sample:
+        elif not self._redis.run(_EXISTS, [record]) and self._sample is sample:
             self._report_loss()
 
     def _report_loss(self) -> None:
-        """One loss shows in every running claim, and gets one line."""
         self._sample = None
-        if (now := time.monotonic()) > self._loss_reported + _REPORT_LOSS_EVERY:
-            self._loss_reported = now
-            log.error(
-                "%s has lost idempotency keys, so their repeats will run again. It was emptied, "
-                "restarted without persistence, or evicted them.",
-                self._link.place,
-            )
+        message = (
+            f"{self._redis.place} has lost idempotency keys, so their repeats will run again. It "
+            "was emptied, restarted without persistence, or evicted them."
+        )
+        throttled(logging.ERROR, "keys_lost", message, to=log, place=self._redis.place)
 
     def _with_room(self, write: Callable[[], Any], size: int = 0) -> Any:
-        """The larger a write is, the more responses may be dropped for it."""
+        """Try a write, and drop responses until it fits. A larger write may drop more."""
         outcome = write()
         for _ in range(_TRIES_TO_MAKE_ROOM + 2 * size // (bodies.BATCH * bodies.SMALL)):
-            if not (_lacking(outcome) and self._bodies.make_room(-outcome)):
+            if not (_needs_room(outcome) and self._bodies.make_room(-outcome)):
                 break
             outcome = write()
         return outcome
 
     def _run(self, script: str, claim: Claim, extra: bytes | str = "", *keys: str) -> Any:
-        facts = (claim.token, claim.fingerprint, encode(claim))
-        return self._link.run(script, [*self._names(claim), *keys], *facts, *self._times, extra)
+        fields = (claim.token, claim.fingerprint, encode(claim))
+        return self._redis.run(script, [*self._names(claim), *keys], *fields, *self._times, extra)
 
     def _names(self, claim: Claim) -> tuple[str, str]:
-        """The Redis keys of the claim's record, and of the mark that makes the claim void."""
+        """The Redis keys of the claim's record, and of the mark that cancels the claim."""
         slot = _slot(claim)
         return f"{self._prefix}:key:{slot}", f"{self._prefix}:void:{slot}:{claim.token}"
 
@@ -274,5 +270,5 @@ def _slot(claim: Claim) -> str:
     return "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
 
 
-def _lacking(outcome: object) -> bool:
+def _needs_room(outcome: object) -> bool:
     return isinstance(outcome, int) and outcome < 0

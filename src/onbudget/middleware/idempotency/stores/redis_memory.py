@@ -1,13 +1,11 @@
-"""Stay clear of Redis's `maxmemory`, where it evicts keys.
+"""Stay below Redis's `maxmemory`, where it evicts keys.
 
-Its network buffers count towards that limit, and they fill before any script can look. So a large
-response travels in pieces, which are so small that hundreds of them at once take little room.
+Redis's network buffers count towards that limit, and they fill before a script can check it. So a
+large response is sent in pieces. They are so small that hundreds at once take little room.
 """
 
-import secrets
-
-from onbudget.middleware.idempotency.stores.protocol import StoreError
-from onbudget.middleware.storage.redis_link import Link
+from onbudget.middleware.storage.errors import StoreError
+from onbudget.middleware.storage.redis_connection import RedisConnection
 
 SMALLEST_PIECE = 16 * 1024
 """Redis reads this much at a time anyway."""
@@ -15,9 +13,9 @@ _PIECE_SHARE = 1 / 4096
 _LARGEST_PIECE = 2**29
 # The parts of `maxmemory` that may be used. The rest is for running writes and for other clients.
 _SHARE_IF_EVICTING, _SHARE_OTHERWISE = 0.8, 0.95
-_UPLOAD_PATIENCE = 10
+_UPLOAD_LIFETIME = 10
 
-# Asked in the scripts, so that it costs no round trip and comes from the node with the record.
+# The scripts check the memory themselves. That costs no round trip, and asks the record's node.
 MEMORY = f"""
 -- A full Redis accepts a script's writes only if the first one is a removal.
 local function write_even_if_full() redis.call('HDEL', KEYS[1], '') end
@@ -43,12 +41,12 @@ local size, free, piece = tonumber(ARGV[1]), memory()
 if free and free < size then return free - size end
 if piece < size then
   redis.call('SETRANGE', KEYS[1], size - 1, ' ')
-  redis.call('EXPIRE', KEYS[1], {_UPLOAD_PATIENCE})
+  redis.call('EXPIRE', KEYS[1], {_UPLOAD_LIFETIME})
 end
 return piece
 """
 _WRITE = f"""
-if redis.call('EXPIRE', KEYS[1], {_UPLOAD_PATIENCE}) == 0 then return end
+if redis.call('EXPIRE', KEYS[1], {_UPLOAD_LIFETIME}) == 0 then return end
 return redis.call('SETRANGE', KEYS[1], ARGV[1], ARGV[2])
 """
 _READ = """
@@ -59,31 +57,27 @@ end
 """
 
 
-class Upload:
-    """A response on its way into a key of its own. `prefix` puts that in its record's slot."""
+def reserve(redis: RedisConnection, key: str, size: int) -> int:
+    """Reserve room for an upload. Return the size of a piece, or minus the missing bytes.
 
-    def __init__(self, link: Link, prefix: str, response: bytes) -> None:
-        self._link, self._response = link, response
-        self.key = f"{prefix}:{secrets.token_hex(8)}"
-
-    def reserve(self) -> int:
-        """Return the size of a piece, or as a negative number, the bytes that are lacking.
-
-        If the response fits in one piece, nothing is reserved and it needs no upload.
-        """
-        return int(self._link.run(_RESERVE, [self.key], len(self._response)))
-
-    def send(self, piece: int) -> None:
-        for start in range(0, len(self._response), piece):
-            if not self._link.run(_WRITE, [self.key], start, self._response[start : start + piece]):
-                raise StoreError(f"{self._link.place} has lost a part of a response")
+    If the response fits in one piece, nothing is reserved and it needs no upload.
+    """
+    return int(redis.run(_RESERVE, [key], size))
 
 
-def download(link: Link, record: str, first: bytes, size: int, holder: bytes) -> bytes | None:
-    """The response that begins with the piece `first`. `None` if it goes meanwhile."""
+def upload(redis: RedisConnection, key: str, response: bytes, piece: int) -> None:
+    for start in range(0, len(response), piece):
+        if not redis.run(_WRITE, [key], start, response[start : start + piece]):
+            raise StoreError(f"{redis.place} has lost a part of a response")
+
+
+def download(
+    redis: RedisConnection, record: str, first: bytes, size: int, holder: bytes
+) -> bytes | None:
+    """The response that begins with the piece `first`. `None` if it is removed meanwhile."""
     pieces = [first]
     for start in range(len(first), size, len(first)):
-        if not (piece := link.run(_READ, [record], holder, size, start, len(first))):
+        if not (piece := redis.run(_READ, [record], holder, size, start, len(first))):
             return None
         pieces.append(piece)
     return b"".join(pieces)

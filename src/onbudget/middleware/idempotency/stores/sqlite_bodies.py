@@ -1,7 +1,7 @@
 """Keep the SQLite store within its size by dropping responses.
 
-The index and the queue below are no change of format: version 0.1 can still use the records. Its
-large errors are not in the queue, so they are dropped like any other response.
+The index and the queue below do not change the format, so version 0.1 can still use the records.
+Large errors that it stores are not in the queue, and are dropped like any other response.
 """
 
 import sqlite3
@@ -12,12 +12,12 @@ from onbudget.middleware.idempotency.stores import bodies
 from onbudget.middleware.idempotency.stores.protocol import Claim, Response
 
 _START_DROPPING = 0.9
-"""The part of the limit from which old responses go, so that there is room for new ones."""
+"""From this part of the limit on, old responses are dropped to leave room for new ones."""
 
 _DROPPABLE = f"length(response) > {bodies.SMALL}"
 _SCHEMA = (
     f"CREATE INDEX IF NOT EXISTS droppable_by_age ON records (expires) WHERE {_DROPPABLE}",
-    # The large errors, as if laid end to end. So the first row and the last give their total size.
+    # `start` is a running total of the sizes, so the first and last rows give the queue's size.
     """CREATE TABLE IF NOT EXISTS error_queue (start INTEGER PRIMARY KEY, size INTEGER NOT NULL,
        id TEXT NOT NULL, token TEXT NOT NULL)""",
 )
@@ -27,7 +27,7 @@ _FIRST_ERROR = "SELECT start, id, token FROM error_queue ORDER BY start LIMIT 1"
 _OF_CLAIM = f"SELECT rowid, response FROM records WHERE id = ? AND token = ? AND {_DROPPABLE}"
 _OLDEST = f"""SELECT rowid, response FROM records INDEXED BY droppable_by_age WHERE {_DROPPABLE}
     ORDER BY expires LIMIT 1"""
-# The row moves to the end of the table. Where it is, it would keep its page from being freed.
+# The row moves to the end of the table. Otherwise it would prevent its page from being freed.
 _DROP = (
     "UPDATE records SET response = ?, rowid = (SELECT max(rowid) + 1 FROM records) WHERE rowid = ?"
 )
@@ -39,7 +39,7 @@ def prepare(db: sqlite3.Connection) -> None:
 
 
 def room_for_key(db: sqlite3.Connection, limit: int) -> bool:
-    """Drop a batch of responses if it is time to. While there are any, no key is refused."""
+    """Drop responses if the store is nearly full. No key is refused while some can be dropped."""
     return _shrink(db, limit * _START_DROPPING, bodies.BATCH) > 0 or _used(db) < limit
 
 
@@ -47,7 +47,7 @@ def fit(db: sqlite3.Connection, limit: int, claim: Claim, response: Response) ->
     """Make room for a response. Return it encoded, or its replacement if it does not fit."""
     if (size := len(encoded := encode(response))) <= bodies.SMALL:
         return encoded
-    # Enough to make up for its size, even if the smallest responses go and free few pages.
+    # This is enough even if the dropped responses are the smallest, and free few pages.
     most = bodies.BATCH + 4 * size // bodies.SMALL
     db.execute("SAVEPOINT fit")
     before = _used(db)
@@ -56,15 +56,15 @@ def fit(db: sqlite3.Connection, limit: int, claim: Claim, response: Response) ->
     else:
         _shrink(db, limit * _START_DROPPING - size, most)
         fits = True
-    # A store whose limit was lowered takes the response if it does not grow by that.
+    # A store whose limit was lowered accepts the response if the store does not grow.
     if fits and _used(db) + size <= max(limit, before):
         return encoded
-    db.execute("ROLLBACK TO fit")  # Or the others would be dropped for nothing.
+    db.execute("ROLLBACK TO fit")  # Otherwise the others would be dropped for nothing.
     return bodies.dropped(response.status)
 
 
 def _queue_error(db: sqlite3.Connection, share: float, claim: Claim, size: int, most: int) -> bool:
-    """A large error pushes out only its own kind."""
+    """A large error replaces only other large errors."""
     for _ in range(most):
         [(start, end)] = db.execute(f"SELECT {_QUEUE_START}, {_QUEUE_END}").fetchall()
         if end - start + size <= share or not _drop_error(db):
@@ -74,7 +74,7 @@ def _queue_error(db: sqlite3.Connection, share: float, claim: Claim, size: int, 
 
 
 def _shrink(db: sqlite3.Connection, size: float, most: int) -> int:
-    """Drop up to `most` responses while the store is over `size`. Return how many went."""
+    """Drop up to `most` responses while the store is over `size`. Return their number."""
     for count in range(most):
         if _used(db) <= size or not (_drop_error(db) or _drop(db, _OLDEST)):
             return count
@@ -89,8 +89,8 @@ def _drop_error(db: sqlite3.Connection) -> bool:
     return False
 
 
-def _drop(db: sqlite3.Connection, query: str, *terms: str) -> bool:
-    for row, response in db.execute(query, terms).fetchall():
+def _drop(db: sqlite3.Connection, query: str, *arguments: str) -> bool:
+    for row, response in db.execute(query, arguments).fetchall():
         db.execute(_DROP, (bodies.dropped(decode(response, type=Response).status), row))
         return True
     return False

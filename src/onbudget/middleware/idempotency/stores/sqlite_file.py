@@ -1,7 +1,7 @@
-"""A connection to the SQLite file that is at a path now.
+"""A connection that follows a path when its SQLite file is removed or replaced.
 
-An open file that is removed or replaced goes on working, but only for those who have it open. So
-each use first checks that the path still leads to it. Otherwise the workers would drift apart.
+Such a file still works for the processes that have it open, but for no others. So each use first
+checks that the path still leads to the open file. Otherwise workers would use different files.
 """
 
 import os
@@ -14,36 +14,36 @@ from pathlib import Path
 
 import msgspec
 
-from onbudget.middleware.idempotency.stores.protocol import StoreError
+from onbudget.middleware.storage.errors import StoreError
 from onbudget.middleware.storage.folders import make_private
 
 if os.name == "posix":
     from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
 
 _BUSY_TIMEOUT = 2.0
-_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_TEMPORARY_ERRORS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
-Rescue = Callable[[sqlite3.Connection, sqlite3.Connection], None]
+CopyRows = Callable[[sqlite3.Connection, sqlite3.Connection], None]
 
 
 class SqliteFile:
-    """`rescue(old, new)` may copy rows from a removed file to the one that we make in its place."""
+    """`copy_rows(old, new)` may copy rows from a removed file to the one that replaces it."""
 
     def __init__(
-        self, path: Path, version: int, schema: Sequence[str], rescue: Rescue | None = None
+        self, path: Path, version: int, schema: Sequence[str], copy_rows: CopyRows | None = None
     ) -> None:
-        self.path, self._version, self._schema, self._rescue = path, version, schema, rescue
+        self.path, self._version, self._schema, self._copy_rows = path, version, schema, copy_rows
         self.lost = False
         """Set when the file turns out to have been removed or replaced. Its user resets it."""
         self._files = [f"{path}{suffix}" for suffix in ("", "-wal", "-shm")]
         self._inodes: list[tuple[int, int] | None] = []
-        self.turn = threading.RLock()
+        self.lock = threading.RLock()
         """Held by the thread that uses the connection."""
         self._db: sqlite3.Connection | None = None
 
     @contextmanager
     def connected(self) -> Iterator[sqlite3.Connection]:
-        with self.turn:
+        with self.lock:
             try:
                 if self._db is None or self._inodes != [*map(inode, self._files)]:
                     self._reopen()
@@ -53,8 +53,8 @@ class SqliteFile:
                 if self._db.total_changes != changes and inode(self.path) != self._inodes[0]:
                     raise StoreError(f"{self.path}: it was removed or replaced during a write")
             except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-                passing = getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
-                if not passing and not isinstance(error, OSError):  # It may be repaired in place.
+                temporary = getattr(error, "sqlite_errorcode", 0) & 0xFF in _TEMPORARY_ERRORS
+                if not temporary and not isinstance(error, OSError):  # It may be repaired in place.
                     self._disconnect()
                 raise StoreError(f"{self.path}: {error}") from error
 
@@ -68,7 +68,7 @@ class SqliteFile:
             raise StoreError(f"{self.path}: {error}") from error
 
     def close(self) -> None:
-        with self.turn:
+        with self.lock:
             self._disconnect()
             self._inodes = []
 
@@ -84,8 +84,8 @@ class SqliteFile:
             if self._inodes and now != self._inodes[0]:
                 self.lost = True
             elif self._db is not None:
-                self._write_anew(self._db)
-            # The log and its index must not be applied to another file than their own.
+                self._rewrite(self._db)
+            # The log and its index must never be applied to a different file.
             for n, file in enumerate(self._files[1:], 1):
                 if now is None or (self._db is not None and inode(file) == self._inodes[n]):
                     Path(file).unlink(missing_ok=True)
@@ -97,7 +97,7 @@ class SqliteFile:
                     old.close()  # SQLite sees that the file has moved, and leaves the path alone.
             self._inodes = [*map(inode, self._files)]
 
-    def _write_anew(self, db: sqlite3.Connection) -> None:
+    def _rewrite(self, db: sqlite3.Connection) -> None:
         """Only the log or its index has gone. Nothing is lost, since we still have them open."""
         copy = self.path.with_suffix(".new")
         copy.unlink(missing_ok=True)
@@ -115,19 +115,20 @@ class SqliteFile:
         if self.path.exists() and not all(map(os.path.exists, self._files)):
             self._check_unused()
         if all(map(os.path.exists, self._files[:2])):
-            # To close a connection that may write is to merge the log into the file.
-            with closing(connect(self.path, "ro")) as look:
-                self._is_new(look)
+            # Read-only, because closing a writable connection merges the log into the file.
+            with closing(connect(self.path, "ro")) as reader:
+                self._check_format(reader)
         db = connect(self.path)
         try:
-            if new := self._is_new(db):
+            if is_empty := self._check_format(db):
                 self.path.chmod(0o600)  # SQLite gives its other files the same mode.
-            _use_wal(db)
+            # SQLite's own busy timeout does not apply to this statement.
+            _when_free(lambda: db.execute("PRAGMA journal_mode = WAL"))
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("PRAGMA journal_size_limit = 16777216")
-            if new:
+            if is_empty:
                 self._create(db, old)
-            self._is_new(db)  # The log exists only after a read.
+            self._check_format(db)  # The log exists only after a read.
         except BaseException:
             db.close()
             raise
@@ -147,15 +148,15 @@ class SqliteFile:
     def _create(self, db: sqlite3.Connection, old: sqlite3.Connection | None) -> None:
         with db:
             db.execute("BEGIN IMMEDIATE")
-            if self._is_new(db):
+            if self._check_format(db):
                 for statement in (*self._schema, f"PRAGMA user_version = {self._version}"):
                     db.execute(statement)
-                if old is not None and self._rescue is not None:
-                    with suppress(sqlite3.DatabaseError):  # It may have been removed for damage.
-                        self._rescue(old, db)
+                if old is not None and self._copy_rows is not None:
+                    with suppress(sqlite3.DatabaseError):  # It may have been removed as damaged.
+                        self._copy_rows(old, db)
 
-    def _is_new(self, db: sqlite3.Connection) -> bool:
-        """Only reads, so that a file which is not ours to use stays as it was."""
+    def _check_format(self, db: sqlite3.Connection) -> bool:
+        """Return whether the file is empty. It only reads, so a wrong file stays unchanged."""
         query = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
         [(version, tables)] = db.execute(query).fetchall()
         if version > self._version:
@@ -164,7 +165,7 @@ class SqliteFile:
                 "Upgrade onbudget"
             )
         if version != self._version and tables:
-            raise sqlite3.DatabaseError("it is not a store of onbudget's")
+            raise sqlite3.DatabaseError("it is not an onbudget store")
         return not tables
 
 
@@ -195,23 +196,19 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            flock(fd, LOCK_UN)  # To close it is not enough if a child was forked meanwhile.
+            flock(fd, LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
     finally:
         os.close(fd)
 
 
-def _use_wal(db: sqlite3.Connection) -> None:
-    _when_free(lambda: db.execute("PRAGMA journal_mode = WAL"))  # Here SQLite does not wait.
-
-
 def _when_free(attempt: Callable[[], object]) -> None:
-    give_up = time.monotonic() + _BUSY_TIMEOUT
+    deadline = time.monotonic() + _BUSY_TIMEOUT
     while True:
         try:
             attempt()
             return
         except (BlockingIOError, sqlite3.OperationalError) as error:
             busy = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_BUSY) == sqlite3.SQLITE_BUSY
-            if not busy or time.monotonic() > give_up:
+            if not busy or time.monotonic() > deadline:
                 raise
             time.sleep(0.002)

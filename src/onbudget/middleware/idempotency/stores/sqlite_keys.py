@@ -1,7 +1,7 @@
 """Idempotency records in SQLite, for the workers of one machine.
 
-Each process holds a lock on a file of its own, which the system drops when the process ends. So
-a claim's holder is known to be alive or dead at once, however slow it is, and there is no lease.
+Each process locks a file of its own, and the system releases that lock when the process ends. So we
+know at once whether a claim's holder is alive, however slow it is. No lease is needed.
 """
 
 import os
@@ -23,22 +23,22 @@ from onbudget.middleware.idempotency.stores.protocol import (
     Record,
     Response,
     StoreFull,
-    log,
 )
 from onbudget.middleware.idempotency.stores.sqlite_file import SqliteFile, connect, inode
+from onbudget.middleware.storage.errors import log
 
 FILE = "keys.sqlite"
 VERSION = 1
 _SCHEMA = (
-    # With no response, a record is running while its holder lives, and unknown after.
+    # With no response, a record is running while its holder is alive, and unknown afterwards.
     """CREATE TABLE records (id TEXT NOT NULL UNIQUE, token TEXT NOT NULL, holder TEXT,
        fingerprint BLOB NOT NULL, expires REAL NOT NULL, claim BLOB NOT NULL, response BLOB)""",
     "CREATE INDEX by_expiry ON records (expires)",
     "CREATE INDEX unanswered ON records (expires) WHERE response IS NULL",
 )
-# More go than come, so expired records cannot pile up, and no request pays for a great sweep.
+# Each new key removes several, so expired records cannot pile up and no request waits for long.
 _PURGE = "DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE expires < ? LIMIT 16)"
-_HOLDER = "SELECT holder FROM records WHERE id = ?"  # None if it said "unknown" itself.
+_HOLDER = "SELECT holder FROM records WHERE id = ?"  # NULL if it reported "unknown" itself.
 _READ = "SELECT holder, fingerprint, claim, response FROM records WHERE id = ? AND expires >= ?"
 _OURS = "id = ? AND token = ? AND response IS NULL"
 _HOLD = """INSERT INTO records VALUES (?,?,?,?,?,?,NULL) ON CONFLICT (id) DO UPDATE
@@ -52,8 +52,8 @@ class _MarkedClaim(Claim, frozen=True):
     answered: bool = False
 
 
-class SqliteKeys:
-    threads = 8  # They take turns at the database, but wait for the disk together.
+class SqliteKeyStore:
+    threads = 8  # They use the database one at a time, but wait for the disk together.
 
     def __init__(
         self,
@@ -62,14 +62,14 @@ class SqliteKeys:
         limit: int = RequestSettings.max_store_size,
     ) -> None:
         self._folder, self._lifetime, self._limit = folder.absolute(), lifetime, limit
-        self._file = SqliteFile(self._folder / FILE, VERSION, _SCHEMA, _rescue_unanswered)
+        self._file = SqliteFile(self._folder / FILE, VERSION, _SCHEMA, _copy_unanswered)
         self._prepared: sqlite3.Connection | None = None
         self._running: dict[str, Claim] = {}
         self._holder = self._folder / f"holder-{secrets.token_hex(8)}"
-        self._presence: sqlite3.Connection | None = None
-        self._presence_inode: tuple[int, int] | None = None
+        self._holder_lock: sqlite3.Connection | None = None
+        self._holder_inode: tuple[int, int] | None = None
 
-    def claim(self, claim: Claim) -> Record | None:
+    def acquire(self, claim: Claim) -> Record | None:
         with self._connected() as db:
             # Repeats, which may ask many times, do not take the lock that writers need.
             if (record := self._read(db, claim)) and record.state != "unknown":
@@ -91,33 +91,32 @@ class SqliteKeys:
                     "no more responses to drop. Raise max_store_size."
                 )
             self._running[claim.token] = claim
-        # A claim is on the disk before its write starts, so it outlasts a loss of power. SQLite
-        # would wait for that under its write lock, with every other worker queued behind it.
-        # A response does not wait: to lose it is only to say "unknown".
+        # A claim is on the disk before its write starts, so it survives a loss of power. SQLite
+        # would wait for the disk while it holds the write lock, and so block all other workers.
+        # A response is not flushed, because losing it only makes the outcome unknown.
         self._file.flush()
         return None
 
     def find(self, claim: Claim) -> Record | None:
-        """What holds the key, without taking it."""
+        """Read the key's record, without taking the key."""
         with self._connected() as db:
             return self._read(db, claim)
 
-    def create(self) -> None:
+    def connect(self) -> None:
+        """Create the files, or repair them if they have been removed."""
         with self._connected():
             pass
 
     def renew(self, claim: Claim) -> None:
-        """The holder's lock speaks for it, unless the files have been removed."""
-        with self._connected():
-            pass
+        self.connect()  # The lock on the holder's file already shows that it is alive.
 
     def mark_answered(self, claim: Claim) -> None:
         with self._connected() as db:
             if claim.token not in self._running:
                 return
             self._running[claim.token] = marked = _MarkedClaim(**asdict(claim), answered=True)
-            terms = (encode(marked), claim.id, claim.token)
-            db.execute(f"UPDATE records SET claim = ? WHERE {_OURS}", terms)
+            arguments = (encode(marked), claim.id, claim.token)
+            db.execute(f"UPDATE records SET claim = ? WHERE {_OURS}", arguments)
         self._file.flush()
 
     def finish(self, claim: Claim, response: Response | None) -> None:
@@ -128,31 +127,33 @@ class SqliteKeys:
                 f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}",
                 (stored, time.time() + self._lifetime, claim.id, claim.token),
             )
-        if response is None:  # Were this lost, a transaction would run again.
+        if response is None:  # If this were lost, a transaction would run again.
             self._file.flush()
 
     def release(self, claim: Claim) -> None:
         with self._ending(claim) as db:
             db.execute(f"DELETE FROM records WHERE {_OURS}", (claim.id, claim.token))
 
-    def unknown(self) -> list[Claim]:
+    def unknown_claims(self) -> list[Claim]:
         with self._connected() as db:
             query = "SELECT holder, claim FROM records WHERE response IS NULL AND expires >= ?"
             rows = db.execute(query, (time.time(),)).fetchall()
-            return [decode(claim, type=Claim) for holder, claim in rows if not self._lives(holder)]
+            return [
+                decode(claim, type=Claim) for holder, claim in rows if not self._is_alive(holder)
+            ]
 
     def close(self) -> None:
-        with self._file.turn:
+        with self._file.lock:
             self._file.close()
             self._running.clear()
-            if self._presence is not None:
-                self._presence.close()
-                self._presence = None
+            if self._holder_lock is not None:
+                self._holder_lock.close()
+                self._holder_lock = None
                 self._holder.unlink(missing_ok=True)
 
     @contextmanager
     def _ending(self, claim: Claim) -> Iterator[sqlite3.Connection]:
-        with self._file.turn:
+        with self._file.lock:
             with self._connected() as db:
                 yield db
             self._running.pop(claim.token, None)
@@ -175,14 +176,14 @@ class SqliteKeys:
             db.execute("BEGIN IMMEDIATE")
             if not self._is_prepared(db):
                 sqlite_bodies.prepare(db)
-                self._be_present()
+                self._take_holder_lock()
                 for claim in self._running.values():
                     self._hold(db, claim)
             yield
         self._prepared = db
 
     def _is_prepared(self, db: sqlite3.Connection) -> bool:
-        return db is self._prepared and self._is_present()
+        return db is self._prepared and self._has_holder_lock()
 
     def _hold(self, db: sqlite3.Connection, claim: Claim) -> None:
         row = (claim.id, claim.token, self._holder.name, claim.fingerprint)
@@ -195,30 +196,30 @@ class SqliteKeys:
                 return Record("done", fingerprint, decode(response, type=Response))
             marked = decode(stored, type=_MarkedClaim).answered
             return Record(
-                "running" if self._lives(holder) else "unknown", fingerprint, None, marked
+                "running" if self._is_alive(holder) else "unknown", fingerprint, None, marked
             )
         return None
 
-    def _is_present(self) -> bool:
-        return self._presence is not None and inode(self._holder) == self._presence_inode
+    def _has_holder_lock(self) -> bool:
+        return self._holder_lock is not None and inode(self._holder) == self._holder_inode
 
-    def _be_present(self) -> None:
-        """Under the write lock, so that nobody takes a file that is not yet locked for dead."""
-        if self._is_present():
+    def _take_holder_lock(self) -> None:
+        """Call it under the write lock, so that a new file is not mistaken for a dead holder's."""
+        if self._has_holder_lock():
             return
-        if self._presence is not None:
-            self._presence.close()
-            self._presence = None
+        if self._holder_lock is not None:
+            self._holder_lock.close()
+            self._holder_lock = None
         for file in self._folder.glob("holder-*"):
-            if not self._lives(file.name):
+            if not self._is_alive(file.name):
                 file.unlink(missing_ok=True)
         self._holder.touch(0o600)
         # SQLite's own lock works on every system, and a forked child does not inherit it.
-        presence = connect(self._holder)
-        presence.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        self._presence, self._presence_inode = presence, inode(self._holder)
+        holder_lock = connect(self._holder)
+        holder_lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        self._holder_lock, self._holder_inode = holder_lock, inode(self._holder)
 
-    def _lives(self, holder: str | None) -> bool:
+    def _is_alive(self, holder: str | None) -> bool:
         if holder is None or not os.path.exists(file := self._folder / holder):
             return False
         try:
@@ -240,7 +241,7 @@ def report_lost(folder: Path) -> None:
     )
 
 
-def _rescue_unanswered(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
+def _copy_unanswered(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     """Other workers' writes may be running. They count as unknown until their holders notice."""
     query = "SELECT id, token, fingerprint, expires, claim FROM records WHERE response IS NULL"
     new.executemany("INSERT INTO records VALUES (?,?,NULL,?,?,?,NULL)", old.execute(query))

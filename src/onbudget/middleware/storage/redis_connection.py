@@ -16,10 +16,10 @@ from redis.exceptions import NoScriptError, RedisClusterException
 from redis.retry import Retry
 
 from onbudget.errors import ConfigError
-from onbudget.middleware.idempotency.stores.protocol import StoreError
+from onbudget.middleware.storage.errors import StoreError
 
 TIMEOUT = 1.0
-# Seconds by Redis's clock, the only one that all machines share.
+# Lua that reads Redis's clock, in seconds. It is the only clock that all machines share.
 NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
 
 
@@ -31,7 +31,7 @@ def check_url(url: str) -> None:
     except (ValueError, TypeError, redis.RedisError):
         valid = False
     if not valid:
-        # Neither the URL nor the error is repeated, since they may hold a password.
+        # The message repeats neither the URL nor the error, since they may hold a password.
         raise ConfigError(
             'store is not a valid Redis URL. Write it as "redis://USER:PASSWORD@HOST:PORT/DB", '
             "with any special character of the password percent-encoded."
@@ -43,8 +43,8 @@ def _digest(script: str) -> str:
     return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
-class Link:
-    """Blocks, so it is used from threads. There no command can be cancelled half way.
+class RedisConnection:
+    """Its methods block. They run in threads, where a command cannot be cancelled halfway.
 
     After any failure it connects again from the URL. The old connections may lead to a server that
     has become a replica, or to the nodes of a cluster that has moved.
@@ -54,7 +54,7 @@ class Link:
         self._url = url
         self.place = "Redis at " + urlsplit(url).netloc.rpartition("@")[2]
         self.name = quote(name, safe="")
-        """The app's name, free of what has a meaning in a key or a pattern."""
+        """The app's name, without the characters that are special in a key or a pattern."""
         self._lock = threading.Lock()
         self._client: Any = None
         self._users: Counter[Any] = Counter()
@@ -69,6 +69,8 @@ class Link:
         return self._run(script, len(keys), *keys, *arguments)
 
     def _run(self, script: str, *arguments: bytes | str | float) -> Any:
+        # Not `register_script`. On a cluster, that loads a script on every node, and so fails
+        # while any one of them is down.
         with self.connected() as client:
             try:
                 return client.evalsha(_digest(script), *arguments)
@@ -78,12 +80,12 @@ class Link:
     @contextmanager
     def connected(self) -> Iterator[Any]:
         try:
-            client, failed = self._borrow(), True
+            client, failed = self._acquire(), True
             try:
                 yield client
                 failed = False
             finally:
-                self._give_back(client, retire=failed)
+                self._release(client, retire=failed)
         except (redis.RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:
             raise StoreError(f"{self.place}: {error}") from error
 
@@ -92,9 +94,9 @@ class Link:
             if (client := self._client) is None:
                 return
             self._users[client] += 1
-        self._give_back(client, retire=True)
+        self._release(client, retire=True)
 
-    def _borrow(self) -> Any:
+    def _acquire(self) -> Any:
         with self._lock:
             if self._client is not None:
                 self._users[self._client] += 1
@@ -105,7 +107,7 @@ class Link:
             self._users[client] += 1
         return client
 
-    def _give_back(self, client: Any, retire: bool) -> None:
+    def _release(self, client: Any, retire: bool) -> None:
         """A retired client is closed by the last thread that uses it."""
         with self._lock:
             if retire and client is self._client:

@@ -1,8 +1,8 @@
-"""Token buckets in Redis, for a fleet, with the machine's own to carry on from.
+"""Token buckets in Redis, with the machine's shared table as a fallback.
 
-One thread sends all the checks that are waiting in one script. Every answer is copied to the
-machine's buckets, so when Redis is late they go on from the fleet's state and not from a fresh
-burst. What they admit meanwhile is charged to Redis afterwards.
+One thread sends all waiting checks in one script. Every answer is copied to the table. So when
+Redis is late, the table continues from the fleet's state and does not allow a new burst. Requests
+that the table admits meanwhile are charged to Redis afterwards.
 """
 
 import asyncio
@@ -14,19 +14,19 @@ from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from onbudget.middleware.idempotency.stores.protocol import Outage, StoreError
 from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.ratelimit.shared_buckets import SharedBuckets
-from onbudget.middleware.storage.redis_link import NOW, Link
+from onbudget.middleware.storage.errors import Outage, StoreError
+from onbudget.middleware.storage.redis_connection import NOW, RedisConnection
 
 VERSION = 1
-PATIENCE = 0.008
-"""How long a request waits for Redis, beyond two of its quickest round trips."""
-_FIRST_CONTACT = 0.25
+ANSWER_TIMEOUT = 0.008
+"""How long a request waits for Redis, in addition to twice the quickest round trip."""
+_CONNECT_WAIT = 0.25
 _RETRY_AFTER = 0.25
 _BATCH = 256
 
-# The rule is `Bucket.wait`. A value is a debt and its time, which keeps small debts exact.
+# The rule is `Bucket.wait`. A value holds a debt and a time, which keeps small debts exact.
 _TAKE = f"""{NOW}
 local buckets, checks = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
 local debts, changed, waits = {{}}, {{}}, {{}}
@@ -59,22 +59,22 @@ _PROBE = Bucket.of("probe", 1e6, 1)
 class _Check(NamedTuple):
     buckets: Sequence[Bucket]
     answer: asyncio.Future[float | None] | None
-    """`None` for a request that is admitted already, and has only to be charged."""
+    """`None` for a request that is already admitted, and only needs to be charged."""
 
 
-class RedisLimits:
+class RedisBuckets:
     def __init__(self, url: str, name: str, local: SharedBuckets) -> None:
         """Blocks for a moment, so that the first request finds a connection."""
-        self._link, self._local = Link(url, name), local
+        self._redis, self._local = RedisConnection(url, name), local
         self._outage = Outage("Each machine keeps its own rate limits")
         self._checks: queue.SimpleQueue[_Check | None] = queue.SimpleQueue()
         self._up = threading.Event()
-        self._tried = threading.Event()
+        self._first_try_ended = threading.Event()
         self._closed = threading.Event()
         self._late = False
-        self._round_trip = _FIRST_CONTACT
+        self._round_trip = _CONNECT_WAIT
         threading.Thread(target=self._work, name="onbudget-limits", daemon=True).start()
-        self._tried.wait(_FIRST_CONTACT)
+        self._first_try_ended.wait(_CONNECT_WAIT)
 
     def take(self, buckets: Sequence[Bucket]) -> float | Awaitable[float]:
         if not self._up.is_set():
@@ -94,18 +94,18 @@ class RedisLimits:
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[float | None] = loop.create_future()
         self._checks.put(_Check(buckets, answer))
-        timer = loop.call_later(PATIENCE + 2 * self._round_trip, self._give_up, answer)
+        timer = loop.call_later(ANSWER_TIMEOUT + 2 * self._round_trip, self._time_out, answer)
         try:
             wait = await answer
         finally:
             timer.cancel()
         return self._local.take(buckets) if wait is None else wait
 
-    def _give_up(self, answer: asyncio.Future[float | None]) -> None:
+    def _time_out(self, answer: asyncio.Future[float | None]) -> None:
         if not answer.done():
             answer.set_result(None)
             self._late = True
-            self._checks.put(_Check([_PROBE], None))  # Its answer ends the lateness, if none other.
+            self._checks.put(_Check([_PROBE], None))  # Its answer will reset `_late`.
 
     def _work(self) -> None:
         while not self._closed.is_set():
@@ -113,21 +113,22 @@ class RedisLimits:
             try:
                 if not self._up.is_set():
                     # What was admitted in an outage is not charged: its tokens have come back.
-                    for _ in range(2):  # The second is free of connecting, and shows the distance.
+                    for _ in range(2):  # The first one connects. The second times a round trip.
                         self._send([_Check([_PROBE], None)])
                     self._outage.end()
                     self._up.set()
                 elif batch:
                     self._send(batch)
-                self._tried.set()
             except StoreError as error:
                 self._up.clear()
-                self._tried.set()
                 self._outage.begin(error)
+            self._first_try_ended.set()
+            if not self._up.is_set():
                 self._closed.wait(_RETRY_AFTER)
-        self._link.close()
+        self._redis.close()
 
     def _waiting(self, block: bool) -> list[_Check]:
+        """Wait for a batch of checks. With `block=False`, take all that are in the queue."""
         batch: list[_Check] = []
         with suppress(queue.Empty):
             while (len(batch) < _BATCH or not block) and (
@@ -137,23 +138,25 @@ class RedisLimits:
         return batch
 
     def _send(self, batch: Sequence[_Check]) -> None:
-        places: dict[Bucket, int] = {}
+        indexes: dict[Bucket, int] = {}
         checks = [
             {
-                "buckets": [places.setdefault(bucket, len(places) + 1) for bucket in check.buckets],
+                "buckets": [
+                    indexes.setdefault(bucket, len(indexes) + 1) for bucket in check.buckets
+                ],
                 "admitted": check.answer is None,
             }
             for check in batch
         ]
         # The braces put all of an app's buckets in one hash slot.
-        keys = [f"onbudget:{{{self._link.name}}}:limit:{VERSION}:{b.tag:x}" for b in places]
-        sizes = [{"cost": bucket.cost, "depth": bucket.depth} for bucket in places]
+        keys = [f"onbudget:{{{self._redis.name}}}:limit:{VERSION}:{b.tag:x}" for b in indexes]
+        sizes = [{"cost": bucket.cost, "depth": bucket.depth} for bucket in indexes]
         began = time.monotonic()
         waits, debts = json.loads(
-            self._link.run(_TAKE, keys, json.dumps(sizes), json.dumps(checks))
+            self._redis.run(_TAKE, keys, json.dumps(sizes), json.dumps(checks))
         )
         self._round_trip = min(self._round_trip, time.monotonic() - began)
-        self._local.follow(list(zip(places, debts, strict=True)))
+        self._local.set_debts(list(zip(indexes, debts, strict=True)))
         self._late = False
         for check, wait in zip(batch, waits, strict=True):
             if check.answer is not None:
