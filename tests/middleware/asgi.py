@@ -1,59 +1,90 @@
-"""Call an ASGI app as a server does, noting when the answer came."""
+"""Call an ASGI app as a server does, and record its response."""
 
 import asyncio
 import json
 
 
-class Caller:
-    def __init__(self, app, method="GET", path="/", headers=None, body=((0, b""),), **more):
-        """`body` is its chunks, each with the seconds that it takes to arrive."""
+class Exchange:
+    """One request and its response. `gone` is set when the caller disconnects."""
+
+    def __init__(self, method, path, headers, messages, gone, scope):
+        """`messages` yields what the app receives, each after the seconds that it takes."""
         self.status = self.answered_at = None
-        self.headers, self.body = {}, b""
-        self._chunks, self._over = list(body), asyncio.Event()
-        scope = {
+        self.fields, self.body = [], b""
+        self._messages, self._next, self._gone = iter(messages), None, gone or asyncio.Event()
+        self.scope = {
             "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.3"},
-            "http_version": "1.1",
             "method": method,
-            "scheme": "http",
             "path": path,
             "query_string": b"",
-            "headers": [(k.lower().encode(), v.encode()) for k, v in (headers or {}).items()],
+            "headers": [(name.encode(), value.encode()) for name, value in headers],
+            **scope,
+        }
+
+    @property
+    def headers(self):
+        return {name.decode(): value.decode() for name, value in self.fields}
+
+    @property
+    def problem(self):
+        assert self.headers["content-type"] == "application/problem+json"
+        return self.status, self.json()["reason"]
+
+    @property
+    def replayed(self):
+        return self.headers.get("idempotent-replayed") == "true"
+
+    def json(self):
+        return json.loads(self.body)
+
+    def leave(self):
+        self._messages, self._next = iter(()), None  # As uvicorn drops what has not been read.
+        self._gone.set()
+
+    async def receive(self):
+        self._next = self._next or next(self._messages, None)
+        if self._next and self._next[0]:
+            await asyncio.sleep(self._next[0])
+        if self._next:
+            (_, message), self._next = self._next, None
+            return message
+        await self._gone.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message):
+        if message["type"] == "http.response.start":
+            assert self.status is None, "two responses"
+            self.status, self.fields = message["status"], list(message.get("headers", ()))
+            self.answered_at = round(asyncio.get_running_loop().time(), 6)
+        self.body += message.get("body", b"")
+
+
+class Caller(Exchange):
+    """Runs in a task of its own, and disconnects when the response ends, as uvicorn reports it."""
+
+    def __init__(self, app, method="GET", path="/", headers=None, body=((0, b""),), **more):
+        """`body` is its chunks, each with the seconds that it takes to arrive."""
+        body = list(body)
+        messages = [
+            (wait, {"type": "http.request", "body": chunk, "more_body": n < len(body)})
+            for n, (wait, chunk) in enumerate(body, 1)
+        ]
+        scope = {
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": "1.1",
+            "scheme": "http",
             "client": ("127.0.0.1", 1),
             "server": ("127.0.0.1", 80),
-            **more,
         }
-        self.task = asyncio.create_task(app(scope, self._receive, self._send))
+        fields = [(name.lower(), value) for name, value in (headers or {}).items()]
+        super().__init__(method, path, fields, messages, None, scope | more)
+        self.task = asyncio.create_task(app(self.scope, self.receive, self.send))
 
     def __await__(self):
         yield from self.task
         return self
 
-    def leave(self):
-        self._chunks.clear()  # As uvicorn drops what has not been read.
-        self._over.set()
-
-    def json(self):
-        return json.loads(self.body)
-
-    async def _receive(self):
-        if self._chunks:
-            wait, chunk = self._chunks[0]
-            if wait:
-                await asyncio.sleep(wait)
-        if self._chunks:
-            del self._chunks[0]
-            return {"type": "http.request", "body": chunk, "more_body": bool(self._chunks)}
-        await self._over.wait()
-        return {"type": "http.disconnect"}
-
-    async def _send(self, message):
-        if message["type"] == "http.response.start":
-            assert self.status is None, "two responses"
-            self.status = message["status"]
-            self.headers = {k.decode(): v.decode() for k, v in message.get("headers", ())}
-            self.answered_at = round(asyncio.get_running_loop().time(), 6)
-        else:
-            self.body += message.get("body", b"")
-            if not message.get("more_body"):
-                self._over.set()
+    async def send(self, message):
+        await super().send(message)
+        if message["type"] != "http.response.start" and not message.get("more_body"):
+            self._gone.set()

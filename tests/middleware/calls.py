@@ -1,33 +1,13 @@
 """Call an ASGI app directly, and a handler that counts its runs."""
 
 import asyncio
-import json
-from dataclasses import dataclass, field
 
 import httpx2
 
+from tests.middleware.asgi import Exchange
+
 TRANSACTION = {"POST /orders": {"transaction": True}}
 RANDOM_KEY = "0b9c7e52-5d0e-4c1b-9f0a-3e6d2a41c877"
-
-
-@dataclass
-class Answer:
-    status: int = 0
-    fields: list = field(default_factory=list)
-    body: bytes = b""
-
-    @property
-    def headers(self):
-        return {name.decode(): value.decode() for name, value in self.fields}
-
-    @property
-    def problem(self):
-        assert self.headers["content-type"] == "application/problem+json"
-        return self.status, json.loads(self.body)["reason"]
-
-    @property
-    def replayed(self):
-        return self.headers.get("idempotent-replayed") == "true"
 
 
 async def call(app, target="POST /orders", key=None, body=b"", headers=(), gone=None, **scope):
@@ -37,39 +17,21 @@ async def call(app, target="POST /orders", key=None, body=b"", headers=(), gone=
     headers = list(headers.items() if isinstance(headers, dict) else headers)
     headers += [] if key is None else [("idempotency-key", key)]
     scope = {
-        "type": "http",
-        "method": method,
-        "path": path,
         "query_string": query.encode(),
-        "headers": [(name.encode(), value.encode()) for name, value in headers],
         "client": ("192.0.2.1", 5000),
         "server": ("192.0.2.200", 80),
         **scope,
     }
-    chunks, answer, gone = (
-        iter([body] if type(body) is bytes else body),
-        Answer(),
-        gone or asyncio.Event(),
-    )
 
-    async def receive():
-        nonlocal chunks
-        if chunks is None:
-            await gone.wait()
-            return {"type": "http.disconnect"}
-        if (chunk := next(chunks, None)) is None:
-            chunks = None
-        elif isinstance(chunk, dict):
-            return chunk
-        return {"type": "http.request", "body": chunk or b"", "more_body": chunk is not None}
+    def messages():
+        for chunk in [body] if type(body) is bytes else body:
+            part = {"type": "http.request", "body": chunk, "more_body": True}
+            yield 0, chunk if isinstance(chunk, dict) else part
+        yield 0, {"type": "http.request", "body": b"", "more_body": False}
 
-    async def send(message):
-        if message["type"] == "http.response.start":
-            answer.status, answer.fields = message["status"], list(message["headers"])
-        answer.body += message.get("body", b"")
-
-    await app(scope, receive, send)
-    return answer
+    exchange = Exchange(method, path, headers, messages(), gone, scope)
+    await app(exchange.scope, exchange.receive, exchange.send)
+    return exchange
 
 
 def client_for(app):
