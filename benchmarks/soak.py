@@ -2,9 +2,9 @@
 
     python -m benchmarks.soak [--orders 10000] [--store embedded] [--unguarded]
 
-Two instances of two workers take the orders. The handler appends each run to a ledger, which is
-the only judge. Exits 1 if an order ran twice, or an acknowledged one is not in the ledger.
-`--unguarded` turns idempotency off, to show that the ledger notices.
+Two instances of two workers take the orders. The handler appends each run to a file, and only
+that file decides the result. Exits 1 if an order ran twice, or an acknowledged one is missing.
+`--unguarded` turns idempotency off, to show that repeated runs are detected.
 """
 
 import argparse
@@ -36,8 +36,8 @@ RATE = 200
 async def place_order(request):
     order, receipt = (await request.body()).decode(), os.urandom(8).hex()
     await asyncio.sleep(random.uniform(0, 0.03))
-    with open("ledger", "a") as ledger:
-        ledger.write(f"{order} {receipt}\n")
+    with open("runs", "a") as runs:
+        runs.write(f"{order} {receipt}\n")
     await asyncio.sleep(random.uniform(0, 0.03))
     return Response(receipt, 201)
 
@@ -50,15 +50,15 @@ app = Starlette(routes=[Route("/orders", place_order, methods=["POST"]), Route("
 
 
 class Shop:
-    """The callers' side of the story."""
+    """Sends the orders, and records the responses."""
 
     def __init__(self, callers):
-        self.callers, self.draw = callers, random.Random(1)
+        self.callers, self.random = callers, random.Random(1)
         self.receipts = defaultdict(set)
         self.answers = Counter()
 
     async def send(self, order):
-        caller, key = self.draw.choice(self.callers), {"Idempotency-Key": f"order-{order}"}
+        caller, key = self.random.choice(self.callers), {"Idempotency-Key": f"order-{order}"}
         try:
             reply = await caller.send("POST", "/orders", b"%d" % order, key)
         except OSError:
@@ -72,33 +72,33 @@ class Shop:
         return answer
 
     async def order(self, order):
-        sends = self.draw.randint(1, 4)
-        at_once = self.draw.randint(1, sends)
+        sends = self.random.randint(1, 4)
+        at_once = self.random.randint(1, sends)
         await asyncio.gather(*(self.send(order) for _ in range(at_once)))
         for _ in range(sends - at_once):
-            await asyncio.sleep(self.draw.uniform(0, 1.5))
+            await asyncio.sleep(self.random.uniform(0, 1.5))
             await self.send(order)
 
 
-async def kill_workers(ports, troubles):
+async def kill_workers(ports, disruptions):
     for port in itertools.cycle(ports):
         await asyncio.sleep(2)
         with suppress(OSError), RawClient(port, timeout=2) as caller:
             if (reply := await caller.send("GET", "/pid")).status == 200:
                 os.kill(int(reply.body), signal.SIGKILL)
-                troubles["workers killed"] += 1
+                disruptions["workers killed"] += 1
 
 
-async def pause_redis(redis, troubles):
+async def pause_redis(redis, disruptions):
     for seconds in itertools.cycle([0.3, 1.5, LEASE + 1, 0.05]):
         await asyncio.sleep(5)
         with redis.paused():
-            troubles["pauses of Redis"] += 1
+            disruptions["pauses of Redis"] += 1
             await asyncio.sleep(seconds)
 
 
 async def run(options, folder):
-    troubles = Counter()
+    disruptions = Counter()
     with ExitStack() as stack:
         redis = stack.enter_context(RedisServer(folder)) if options.store == "redis" else None
         env = {
@@ -114,14 +114,14 @@ async def run(options, folder):
         ports = [(await server.ready()).port for server in servers]
         shop = Shop([stack.enter_context(RawClient(port, timeout=5)) for port in ports])
 
-        chaos = [asyncio.create_task(kill_workers(ports, troubles))]
-        chaos += [asyncio.create_task(pause_redis(redis, troubles))] if redis else []
+        chaos = [asyncio.create_task(kill_workers(ports, disruptions))]
+        chaos += [asyncio.create_task(pause_redis(redis, disruptions))] if redis else []
         await open_loop(shop.order, steady(RATE, options.orders / RATE))
         for task in chaos:
             task.cancel()
         await asyncio.sleep(LEASE + 1)
 
-        # Once more in the calm, when every key must have a final answer.
+        # Send each order once more with no disruption. Now every key must have a final answer.
         orders, last = iter(range(options.orders)), Counter()
 
         async def send_the_rest():
@@ -133,18 +133,18 @@ async def run(options, folder):
             server.terminate()
             await server.ended()
 
-    ledger = defaultdict(list)
-    for line in (folder / "ledger").read_text().splitlines():
+    runs = defaultdict(list)
+    for line in (folder / "runs").read_text().splitlines():
         order, receipt = line.split()
-        ledger[order].append(receipt)
+        runs[order].append(receipt)
     faults = {
-        "ran twice": sum(len(runs) > 1 for runs in ledger.values()),
-        "acknowledged but missing": sum(not r <= set(ledger[o]) for o, r in shop.receipts.items()),
+        "ran twice": sum(len(receipts) > 1 for receipts in runs.values()),
+        "acknowledged but missing": sum(not r <= set(runs[o]) for o, r in shop.receipts.items()),
         "with no final answer": sum(n for a, n in last.items() if not a.startswith(("201", "500"))),
     }
     print(f"{options.orders} orders in {shop.answers.total()} requests, {options.store} store")
     for title, counts in [
-        ("troubles", troubles),
+        ("disruptions", disruptions),
         ("all answers", shop.answers),
         ("last answers", last),
         ("faults", faults),
@@ -161,9 +161,9 @@ def main():
     options, began = parser.parse_args(), time.monotonic()
     allow_many_sockets()
     with tempfile.TemporaryDirectory() as folder:
-        held = run_interruptibly(run(options, Path(folder)))
-    print(f"{'It holds' if held else 'It does not hold'} ({time.monotonic() - began:.0f} s).")
-    if not held:
+        passed = run_interruptibly(run(options, Path(folder)))
+    print(f"{'Passed' if passed else 'Failed'} ({time.monotonic() - began:.0f} s).")
+    if not passed:
         sys.exit(1)
 
 
