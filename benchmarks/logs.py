@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "shop.csv.gz"
@@ -65,15 +66,14 @@ def measure(path):
 
 
 def draw(log, path):
-    from onbudget.planner.logs.planning import plan_traffic
-    from onbudget.planner.logs.traffic import read_traffic
-    from onbudget.planner.report.charts import picture
-    from onbudget.planner.slo import parse_slo
+    from onbudget.planner import plan_from_log
+    from onbudget.planner.report.charts import draw_charts
 
     write_log(log, "csv", 20_000)
     EXAMPLE.write_bytes(gzip.compress(log.read_bytes(), mtime=0))
-    advice = plan_traffic(read_traffic([str(EXAMPLE)]), parse_slo("success=99.5%,p90=150ms,p99=2s"))
-    path.write_text(picture(advice, with_trade_off=False), "utf-8")
+    result = plan_from_log(EXAMPLE, slo="success=99.5%,p90=150ms,p99=2s")
+    without_trade_off = replace(result, trade_off=result.trade_off[:1])
+    path.write_text(draw_charts(without_trade_off), "utf-8")
 
 
 def main():

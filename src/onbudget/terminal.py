@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -13,18 +13,16 @@ def show(parts: Iterable[RenderableType]) -> None:
     for number, part in enumerate(parts):
         if number:
             console.print()
-        # What is to be pasted keeps its lines whole, however narrow the terminal.
+        # Text that the user will paste is never wrapped, however narrow the terminal is.
         console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """A title that begins with ">" has its column set to the right."""
+    """A title that begins with ">" makes its column right-aligned."""
     grid = Table(box=None, pad_edge=False, show_header=any(titles), header_style="bold")
     for title in titles:
-        side = title.startswith(">")
-        grid.add_column(
-            Text(title.lstrip(">")), justify="right" if side else "left", overflow="fold"
-        )
+        side: JustifyMethod = "right" if title.startswith(">") else "left"
+        grid.add_column(Text(title.lstrip(">")), justify=side, overflow="fold")
     for row in rows:
         grid.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
     return grid

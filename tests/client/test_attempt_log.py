@@ -12,17 +12,15 @@ from onbudget.client import attempt_log
 from onbudget.client.attempt_log import AttemptLog
 from onbudget.errors import ConfigError
 from onbudget.http.paths import fold_ids
+from onbudget.planner import plan_from_log
 from onbudget.planner.evaluation import evaluate
-from onbudget.planner.logs.planning import plan_traffic
-from onbudget.planner.logs.repeats import analyze_repeats
-from onbudget.planner.logs.traffic import read_traffic
 from onbudget.planner.model import model_of
 from onbudget.planner.scenario import Fault, Request, Scenario
 from onbudget.planner.slo import Slo
 from onbudget.retries.call import Call
 from onbudget.retries.dependency import Dependency
+from tests.planner.logs.simulated import SCENARIOS
 from tests.planner.logs.test_planning import cautious_success
-from tests.planner.logs.worlds import WORLDS
 
 
 def note(log, calls=1):
@@ -65,13 +63,13 @@ async def run_calls(world, policy, path, count):
     ],
 )
 async def test_run_then_read_the_log_then_tighten(tmp_path, name, timeouts, hedge):
-    world, truth, path = WORLDS[name], model_of(WORLDS[name]), tmp_path / "attempts.jsonl"
+    world, truth, path = SCENARIOS[name], model_of(SCENARIOS[name]), tmp_path / "attempts.jsonl"
     policy = onbudget.Policy(timeouts=timeouts, hedge=hedge, backoff=0, retry_quota=float("inf"))
     await run_calls(world, policy, path, 3000)
-    advice = plan_traffic(read_traffic([str(path)]), world.slo)
+    advice = plan_from_log(path, slo=world.slo)
     real = evaluate(truth, advice.plan.policy, world.slo)
     assert advice.evidence.calls == 3000
-    assert advice.holds
+    assert advice.feasible
     assert real.feasible
     assert real.success >= advice.plan.success - 0.005
     for ladder in ([0.035] * 5, [0.1] * 5, [0.05, 1.1, 1.1], [0.05, 2.5]):
@@ -173,5 +171,5 @@ async def test_a_few_stalls_that_ended_do_not_speak_for_all_that_were_given_up(t
         timeouts=[0.06, 0.06, 3], hedge=True, backoff=0, retry_quota=float("inf")
     )
     await run_calls(world, policy, tmp_path / "log", 2000)
-    evidence = analyze_repeats(read_traffic([str(tmp_path / "log")]))
+    evidence = plan_from_log(tmp_path / "log").evidence
     assert cautious_success(evidence, [3]) < 0.97 < cautious_success(evidence, [0.06, 0.06])

@@ -1,4 +1,4 @@
-"""The planner never drifts from the client: every way that a call can go is run for real."""
+"""The planner agrees with the client: every way that a call can go is run through the engine."""
 
 import asyncio
 import itertools
@@ -15,25 +15,25 @@ from onbudget.http.semantics import retried_status
 from onbudget.planner import Slo, evaluation, plan
 from onbudget.planner.outcome_table import FINE
 from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario
-from tests.planner.worlds import random_scenario
+from tests.planner.scenarios import random_scenario
 
 RANKS = (10, 30, 50, 70, 80, 90, 95, 98, 99, 99.5, 99.9, 100)
 PAUSE_BEFORE = onbudget.Policy.pause_before
 
 
-def fates(scenario, request):
-    """Every fate that the fault injector can draw for an attempt, with its chance."""
+def possible_attempts(scenario, request):
+    """Every attempt that the fault injector can draw, with its chance."""
     chances = defaultdict(float)
     for hits in itertools.product([True, False], repeat=len(scenario.faults)):
-        dice = SimpleNamespace(random=iter([0.0 if hit else 1.0 for hit in hits]).__next__)
+        rng = SimpleNamespace(random=iter([0.0 if hit else 1.0 for hit in hits]).__next__)
         rates = [
             f.rate if hit else 1 - f.rate for f, hit in zip(scenario.faults, hits, strict=True)
         ]
-        chances[scenario.draw_attempt(request, dice)] += math.prod(rates)
+        chances[scenario.draw_attempt(request, rng)] += math.prod(rates)
     return list(chances.items())
 
 
-async def call(policy, next_fate):
+async def call(policy, next_attempt):
     """Whether one call through the real engine succeeds, its attempts and its time."""
     made = 0
 
@@ -41,11 +41,11 @@ async def call(policy, next_fate):
     async def send():
         nonlocal made
         made += 1
-        fate = next_fate()
-        await asyncio.sleep(fate.seconds)
-        if fate.error or retried_status(fate.status):
+        attempt = next_attempt()
+        await asyncio.sleep(attempt.seconds)
+        if attempt.error or retried_status(attempt.status):
             raise ConnectionError
-        return fate.status
+        return attempt.status
 
     clock = asyncio.get_running_loop().time
     started = clock()
@@ -78,13 +78,15 @@ async def test_the_calculation_is_what_the_engine_does(seed, hedge, monkeypatch)
             "pause_before",
             lambda p, n, _, d=(*draws, 0): PAUSE_BEFORE(p, n, d[n - 2]),
         )
-        choices, seen = fates(scenario, request), set()
-        for story in itertools.product(choices, repeat=len(rungs)):
-            if any(story[:length] in seen for length in range(len(story))):
+        choices, seen = possible_attempts(scenario, request), set()
+        for sequence in itertools.product(choices, repeat=len(rungs)):
+            if any(sequence[:length] in seen for length in range(len(sequence))):
                 continue
-            good, made, took = await call(predicted.policy, (fate for fate, _ in story).__next__)
-            seen.add(story[:made])
-            chance = request.share * math.prod(chance for _, chance in story[:made])
+            good, made, took = await call(
+                predicted.policy, (attempt for attempt, _ in sequence).__next__
+            )
+            seen.add(sequence[:made])
+            chance = request.share * math.prod(chance for _, chance in sequence[:made])
             runs.append((took, chance / len(jitters), good, made))
 
     assert predicted.success == pytest.approx(sum(p * good for _, p, good, _ in runs), abs=1e-9)

@@ -6,9 +6,9 @@ import pytest
 
 from onbudget import ConfigError
 from onbudget.planner import Slo, build_scenario, plan
-from onbudget.planner.model import Ending, Kind, Model
+from onbudget.planner.model import Kind, Model, Result
 from onbudget.planner.planning import evaluate_ladder
-from tests.planner.worlds import QUICK_AND_SLOW
+from tests.planner.scenarios import QUICK_AND_SLOW
 
 
 def scenario(latency, *faults, **top):
@@ -25,10 +25,10 @@ def scenario(latency, *faults, **top):
     ],
 )
 def test_fixed_latencies_are_exact(timeouts, hedge, success, attempts, percentiles, feasible):
-    judged = plan(QUICK_AND_SLOW, timeouts=timeouts, hedge=hedge)
-    assert (judged.success, judged.attempts_per_call) == (success, attempts)
-    assert [judged.percentiles[rank] for rank in (70, 95, 99)] == percentiles
-    assert (judged.feasible, judged.error) == (feasible, (0, 0))
+    given = plan(QUICK_AND_SLOW, timeouts=timeouts, hedge=hedge)
+    assert (given.success, given.attempts_per_call) == (success, attempts)
+    assert [given.percentiles[rank] for rank in (70, 95, 99)] == percentiles
+    assert (given.feasible, given.error) == (feasible, (0, 0))
 
 
 def test_each_kind_has_its_own_figures():
@@ -49,27 +49,27 @@ def test_only_the_statuses_that_the_client_retries_get_another_attempt(status, s
 
 
 def test_a_log_normal_is_within_its_stated_bound():
-    judged = plan(scenario({"median": "20ms", "p99": "200ms"}), timeouts=[60])
-    share, seconds = judged.error
+    given = plan(scenario({"median": "20ms", "p99": "200ms"}), timeouts=[60])
+    share, seconds = given.error
     assert share == pytest.approx(0.001) and seconds == 0
     sigma = math.log(10) / NormalDist().inv_cdf(0.99)
-    for rank, got in judged.percentiles.items():
+    for rank, got in given.percentiles.items():
         true = 0.02 * math.exp(sigma * NormalDist().inv_cdf(rank / 100))
         assert true - 1e-6 <= got <= true * (1 + share) + 1e-6
 
 
 def test_jitter_is_within_its_stated_bound():
     flaky = scenario("10ms", {"rate": 0.2, "error": True}, backoff="100ms")
-    judged = plan(flaky, timeouts=[1, 1])
+    given = plan(flaky, timeouts=[1, 1])
     # A fifth of calls pause for 50 to 100 ms. Then four in five take 10 ms, and the rest fail.
     true = 0.05 + (0.75 * 0.05 + 0.8 * 0.01)
-    assert true <= judged.percentiles[95] <= true + judged.error[1] < true + 0.002
+    assert true <= given.percentiles[95] <= true + given.error[1] < true + 0.002
 
 
 def test_what_never_answers_is_cut_at_every_rung():
-    hanging = Kind("hangs", 1, np.array([0.01]), np.array([0.5]), np.array([Ending.GOOD]))
-    judged = evaluate_ladder(Model([hanging]), Slo(), [0.1, 0.2])
-    assert (judged.success, judged.attempts_per_call, judged.percentiles[95]) == (0.75, 1.5, 0.3)
+    hanging = Kind("hangs", 1, np.array([0.01]), np.array([0.5]), np.array([Result.SUCCESS]))
+    given = evaluate_ladder(Model([hanging]), Slo(), [0.1, 0.2])
+    assert (given.success, given.attempts_per_call, given.percentiles[95]) == (0.75, 1.5, 0.3)
 
 
 def test_the_load_of_an_outage_stops_at_the_budget():

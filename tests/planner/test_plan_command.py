@@ -6,7 +6,7 @@ import pytest
 import onbudget
 from onbudget.planner import plan
 from tests.planner.command import flat, run
-from tests.planner.worlds import EXAMPLES
+from tests.planner.scenarios import EXAMPLES
 
 SEARCH = EXAMPLES / "search.toml"
 
@@ -38,18 +38,18 @@ def test_the_answer_explains_itself(capsys):
 @pytest.mark.parametrize(
     ("slo", "reason"),
     [
-        ("success=99%,p90=300ms", "p90=300ms is out of reach: 15% of calls (scan) get no answer"),
-        ("success=99%,budget=720ms", "budget=720ms is out of reach: the attempts that success=99%"),
-        ("success=99%,p99=720ms", "p99=720ms is out of reach"),
+        ("success=99%,p90=300ms", "p90=300ms cannot be met: 15% of calls (scan) get no answer"),
+        ("success=99%,budget=720ms", "budget=720ms cannot be met: the attempts that success=99%"),
+        ("success=99%,p99=720ms", "p99=720ms cannot be met"),
     ],
 )
-def test_it_says_what_is_out_of_reach_and_why(capsys, slo, reason):
+def test_it_says_what_cannot_be_met_and_why(capsys, slo, reason):
     status, output = run(capsys, "plan", SEARCH, "--slo", slo)
     assert status == 1
     assert reason in flat(output) and "The nearest SLO" in output
 
 
-def test_it_says_when_only_a_hedge_will_do(capsys):
+def test_it_says_when_only_a_hedge_meets_the_slo(capsys):
     status, output = run(capsys, "plan", SEARCH, "--slo", "success=99.9%,p80=200ms,p97=742ms")
     assert status == 1 and "add --hedge" in flat(output)
 
@@ -104,7 +104,7 @@ def test_a_name_stays_text(capsys, tmp_path):
         (["--timeouts", "0ms"], "at least 1 ms"),
         (["--timeouts", "50ms", "--hedge"], "hedge needs two or more timeouts"),
         (["--slo", "success=99"], "--slo success = 99 is over 1"),
-        (["--slo", "p95"], "lacks an '='"),
+        (["--slo", "p95"], "has no '='"),
         (["--slo", "p95=1s,p95=2s"], "twice"),
     ],
 )

@@ -32,8 +32,11 @@ def load(tmp_path):
         ('[[requests]]\nlatancy = "1s"', "unknown key 'latancy'. Did you mean 'latency'"),
         ('[[requests]]\nlatency = "99h"', "latency = .* over the limit of one hour"),
         ('[[requests]]\nlatency = {median = "1s"}', "latency needs both"),
-        ('[[requests]]\nlatency = {median = "1s", p99 = "9ms"}', "p99 must lie from the median"),
-        ('[requests]\nlatency = "1s"', r"Head each with \[\[requests\]\]"),
+        (
+            '[[requests]]\nlatency = {median = "1s", p99 = "9ms"}',
+            "p99 must be 1 to 1000 times the median",
+        ),
+        ('[requests]\nlatency = "1s"', r"Start each with \[\[requests\]\]"),
         (ONE + 'name = "\\u001b[2J"', "printable"),
         (ONE * 33, "over the limit of 32"),
         (ONE + 'backoff = "1s"', "backoff belongs at the top"),
@@ -41,13 +44,13 @@ def load(tmp_path):
             ONE + "[[faults]]\nrate = 10\nerror = true",
             r"faults\]\] number 1 rate = 10 .* write 0.1",
         ),
-        (ONE + "[[faults]]\nrate = nan\nerror = true", "rate = nan must lie from 0 to 1"),
+        (ONE + "[[faults]]\nrate = nan\nerror = true", "rate = nan must be from 0 to 1"),
         (ONE + "[[faults]]\nrate = 0.1", "does nothing"),
         (ONE + "[[faults]]\nrate = 0.1\nstatus = 200", "from 400 to 599"),
         (ONE + '[[faults]]\nrate = 0.1\nerror = "false"', "true or false"),
         (ONE + "[slo]\nsuccess = 99", r"\[slo\] success = 99 is over 1"),
         (ONE + "[slo]\nsucces = 0.9", "Did you mean 'success'"),
-        (ONE + '[slo]\np101 = "1s"', "p101 is no percentile"),
+        (ONE + '[slo]\np101 = "1s"', "p101 must be above p0"),
         (ONE + "[slo]\np95 = 200", "p95 = 200 has no unit"),
     ],
 )
@@ -68,7 +71,7 @@ def test_an_slo_reads_back_as_it_is_written():
     assert percent(0.9999996) == "99.99996%"
 
 
-def test_delays_add_up_and_an_error_strikes_before_the_work():
+def test_delays_add_up_and_an_error_happens_before_the_work():
     request, rng = Request("any", 1, 0.5), random.Random(0)
     delays = (Fault(1, delay=1), Fault(1, delay=2), Fault(0, error=True))
     assert Scenario((request,), delays).draw_attempt(request, rng) == SimulatedAttempt(3.5)

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from onbudget.planner import Slo, build_scenario, plan
 from onbudget.planner.evaluation import evaluate, shortfalls
-from onbudget.planner.evaluators import walk
+from onbudget.planner.evaluators import evaluator_for
 from onbudget.planner.model import Kind, Model, model_of
-from onbudget.planner.outcome_table import FINE, Table
+from onbudget.planner.outcome_table import FINE, OutcomeTable
 from onbudget.planner.planning import find_plan
-from tests.planner.worlds import EXAMPLES, QUICK_AND_SLOW, random_scenario
+from tests.planner.scenarios import EXAMPLES, QUICK_AND_SLOW, random_scenario
 
 
-def test_it_finds_a_ladder_cheaper_than_the_usual_one_and_shows_that_beside_it():
+def test_it_finds_a_ladder_cheaper_than_the_usual_one_and_lists_the_alternatives():
     found = plan(QUICK_AND_SLOW)
     assert found.feasible
     assert (found.timeouts, found.attempts_per_call, found.headroom) == ((0.06, 4.6), 1.325, 0.5)
@@ -84,21 +84,21 @@ def test_every_example_has_a_plan_with_headroom(path, hedge):
 
 def brute_force(model, slo, hedge, timeouts, most):
     """The fewest attempts per call of all the ladders made of `timeouts`."""
-    table = Table([model, model.under_stress(0.05)], FINE)
+    table = OutcomeTable([model, model.under_stress(0.05)], FINE)
     budget = math.inf if slo.budget is None else slo.budget * 1e6
     fewest = math.inf
     for length in range(1 + hedge, most + 1):
         ladders = np.array(list(itertools.product(timeouts, repeat=length)), float)
-        paths = walk(table, ladders * 1000, budget, hedge)
-        met = shortfalls(paths, slo).max(axis=(0, 2)) == 0
+        evaluator = evaluator_for(table, ladders * 1000, budget, hedge)
+        met = shortfalls(evaluator, slo).max(axis=(0, 2)) == 0
         met &= (ladders[:, 0] * 1000 < budget) | (length == 1)
         if not model.rounding:
             ends = [ladders[:, first:].cumsum(axis=1) for first in range(length)]
             for kind in model.kinds:
-                for time in kind.seconds[kind.endings != 1] * 1000:
+                for time in kind.seconds[kind.results != 1] * 1000:
                     gaps = np.hstack(ends if hedge else [ladders]) - time
                     met &= ~((gaps >= 0) & (gaps < 5)).any(axis=1)
-        fewest = min(fewest, (sum(paths.reached) @ table.shares)[met, 0].min(initial=math.inf))
+        fewest = min(fewest, (sum(evaluator.reached) @ table.shares)[met, 0].min(initial=math.inf))
     return fewest
 
 
@@ -126,7 +126,7 @@ def test_no_ladder_on_a_grid_beats_the_search(seed, hedge):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_it_finds_the_best_hump_of_measured_latencies(seed):
+def test_it_finds_the_best_cluster_of_measured_latencies(seed):
     rng = np.random.default_rng(seed)
     kinds = []
     for share, median in ((0.7, 0.02), (0.2, 0.15), (0.1, 0.6)):

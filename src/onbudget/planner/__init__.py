@@ -1,48 +1,44 @@
-"""Compute a ladder of timeouts from latencies and an SLO."""
+"""Compute a ladder of timeouts from an SLO, and from a scenario or a log."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onbudget.durations import Duration
 from onbudget.planner.scenario import (
+    Fault,
+    LogNormal,
+    Request,
     Scenario,
-    ScenarioLike,
+    SimulatedAttempt,
     build_scenario,
     load_scenario,
-    scenario_of,
 )
-from onbudget.planner.slo import Slo, parse_slo
+from onbudget.planner.slo import Slo
 
 if TYPE_CHECKING:
-    from onbudget.planner.planning import Plan
+    from onbudget.planner.evaluation import Evaluation, Figures, Objective
+    from onbudget.planner.from_log import plan_from_log
+    from onbudget.planner.logs.planning import LogPlan, TradeOff
+    from onbudget.planner.logs.repeats import RepeatAnalysis
+    from onbudget.planner.logs.traffic import Observed, Traffic
+    from onbudget.planner.model import Kind, Model
+    from onbudget.planner.planning import Plan, plan
 
-__all__ = ["Scenario", "Slo", "build_scenario", "load_scenario", "plan"]
+__all__ = [
+    "Evaluation", "Fault", "Figures", "Kind", "LogNormal", "LogPlan", "Model", "Objective",
+    "Observed", "Plan", "RepeatAnalysis", "Request", "Scenario", "SimulatedAttempt", "Slo",
+    "TradeOff", "Traffic", "build_scenario", "load_scenario", "plan", "plan_from_log",
+]  # fmt: skip
 
+# These are loaded on first use, so that injecting a scenario's faults does not load NumPy.
+_LAZY_MODULES = ("model", "evaluation", "planning", "logs.traffic", "logs.planning", "from_log")
 
-def plan(
-    scenario: ScenarioLike,
-    *,
-    slo: Slo | str | None = None,
-    timeouts: Iterable[Duration] | None = None,
-    hedge: bool = False,
-) -> Plan:
-    """Find the cheapest ladder that meets the SLO, or judge the one given.
+if not TYPE_CHECKING:
 
-    Args:
-        scenario: A scenario, a table in the shape of its file, or the path of that.
-        slo: Such as "success=99%,p95=300ms", in place of the scenario's own.
-        timeouts: A ladder to judge.
-        hedge: Start each attempt beside the one before, instead of cutting that.
-    """
-    # Imported here, so that injecting a scenario's faults does not load NumPy.
-    from onbudget.planner.model import model_of
-    from onbudget.planner.planning import evaluate_ladder, find_plan
+    def __getattr__(name: str) -> object:
+        for module in _LAZY_MODULES if name in __all__ else ():
+            if value := getattr(import_module(f"{__name__}.{module}"), name, None):
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-    scenario = scenario_of(scenario)
-    if not isinstance(slo, Slo):
-        slo = scenario.slo if slo is None else parse_slo(slo, "slo")
-    if timeouts is None:
-        return find_plan(model_of(scenario), slo, hedge)
-    return evaluate_ladder(model_of(scenario), slo, timeouts, hedge)
+    def __dir__() -> list[str]:
+        return __all__

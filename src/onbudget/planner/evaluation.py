@@ -1,4 +1,4 @@
-"""Judge one policy against a model: success, percentiles and load, by calculation."""
+"""Calculate what one policy gives against a model: success, percentiles and load."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onbudget.durations import Duration
-from onbudget.errors import ConfigError
-from onbudget.planner.evaluators import walk
+from onbudget.planner.evaluators import Evaluator, evaluator_for
 from onbudget.planner.model import Floats, Model
-from onbudget.planner.outcome_table import FINE, MS, SECOND, Table, Walk, microseconds
+from onbudget.planner.outcome_table import FINE, MS, SECOND, OutcomeTable, microseconds
 from onbudget.planner.slo import Slo
 from onbudget.retries.policy import Policy
 
 EPSILON = 1e-11
-"""Chances this close are equal: 0.75 + 0.24 must reach 99%."""
+"""Chances that are this close count as equal, so that 0.75 + 0.24 reaches 99%."""
 USUAL_RANKS = (50.0, 95.0, 99.0)
 
 
 @dataclass(frozen=True)
 class Figures:
-    """`percentiles` maps a rank to seconds, nearest-rank over all calls, failed ones too."""
+    """`percentiles` maps a rank to seconds. It is nearest-rank, and includes failed calls."""
 
     success: float
     attempts_per_call: float
@@ -37,7 +36,7 @@ class Figures:
 
 
 class Objective(NamedTuple):
-    """One line of an SLO. `success` is a share; the others are in seconds."""
+    """One objective of an SLO. For "success" the numbers are shares, and otherwise seconds."""
 
     name: str
     wanted: float
@@ -49,10 +48,11 @@ class Objective(NamedTuple):
 class Evaluation(Figures):
     """What `policy` gives, and whether that meets the SLO.
 
-    Args:
+    Attributes:
+        lines: Each objective of the SLO.
         reached: For each rung, the share of calls that make its attempt.
-        kinds: The figures of each kind of request, if they were asked for.
-        error: A share and a number of seconds: times may be too long by the sum of the two.
+        kinds: The figures for each kind of request. Only a `Plan` has them.
+        error: A share and a number of seconds. Times may be too long by the sum of the two.
     """
 
     policy: Policy
@@ -72,6 +72,11 @@ class Evaluation(Figures):
     @property
     def worst_case(self) -> float:
         return worst_case(self.policy)
+
+    @property
+    def retries_per_success(self) -> float:
+        # If no call succeeds, no retry quota would help.
+        return (self.attempts_per_call - 1) / self.success if self.success else 0.0
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -94,18 +99,19 @@ def policy_for(model: Model, timeouts: Iterable[Duration], slo: Slo, hedge: bool
 
 
 def worst_case(policy: Policy) -> float:
-    pauses = sum(policy.longest_pause(attempt) for attempt in range(2, policy.max_attempts + 1))
-    return round(min(sum(policy.timeouts or ()) + pauses, policy.call_limit), 6)
+    longest = sum(policy.timeouts or ()) + policy.total_backoff(policy.max_attempts)
+    return round(min(longest, policy.call_limit), 6)
 
 
 def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -> Evaluation:
-    """Judge a policy that `policy_for` made."""
-    paths = _walk(model, policy)
-    shares = paths.table.shares[:, 0]
+    """Evaluate a policy that `policy_for` made."""
+    evaluator = _evaluator(model, policy)
+    shares = evaluator.table.shares[:, 0]
     ranks = sorted({*slo.percentiles, *USUAL_RANKS})
-    reached = np.concatenate(paths.reached)
-    success = _tidy(paths.success[0] @ shares)
-    times = {rank: float(_percentile(paths, rank, shares)[0]) for rank in ranks}
+    reached = np.concatenate(evaluator.reached)
+    success = _rounded(evaluator.success[0] @ shares)
+    worst = worst_case(policy)
+    times = {rank: float(_percentile(evaluator, rank, worst, shares)[0]) for rank in ranks}
 
     lines = []
     if slo.success is not None:
@@ -113,63 +119,61 @@ def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -
     for rank, limit in slo.percentiles.items():
         lines.append(Objective(f"p{rank:g}", limit, times[rank], times[rank] <= limit + EPSILON))
     if slo.budget is not None:
-        worst = worst_case(policy)
         lines.append(Objective("budget", slo.budget, worst, worst <= slo.budget + EPSILON))
 
     kinds = []
     if by_kind:
-        own = {rank: _percentile(paths, rank, None) for rank in ranks}
+        own = {rank: _percentile(evaluator, rank, worst, None) for rank in ranks}
         for kind, attempts in enumerate(reached.sum(axis=0)):
             percentiles = {rank: float(own[rank][kind]) for rank in ranks}
-            kinds.append(Figures(_tidy(paths.success[0, kind]), _tidy(attempts), percentiles))
+            own_success = _rounded(evaluator.success[0, kind])
+            kinds.append(Figures(own_success, _rounded(attempts), percentiles))
 
-    pauses = sum(policy.longest_pause(attempt) for attempt in range(2, len(reached) + 1))
+    pauses = policy.total_backoff(policy.max_attempts)
     error = (
-        paths.stretch * (1 + model.rounding) - 1,
-        pauses / 2 / FINE.pauses + (paths.stretch - 1) * MS / SECOND,
+        evaluator.pooling_factor * (1 + model.rounding) - 1,
+        pauses / 2 / FINE.pauses + (evaluator.pooling_factor - 1) * MS / SECOND,
     )
-    steps = tuple(map(_tidy, reached @ shares))
-    attempts = _tidy(reached.sum(axis=0) @ shares)
+    steps = tuple(map(_rounded, reached @ shares))
+    attempts = _rounded(reached.sum(axis=0) @ shares)
     return Evaluation(success, attempts, times, policy, tuple(lines), steps, tuple(kinds), error)
 
 
 def meets(model: Model, policy: Policy, slo: Slo) -> bool:
-    """Whether the SLO's success and percentiles hold: quicker than finding the figures."""
-    return bool(shortfalls(_walk(model, policy), slo).max() == 0)
+    """Whether the SLO's success and percentiles hold. This is quicker than `evaluate`."""
+    return bool(shortfalls(_evaluator(model, policy), slo).max() == 0)
 
 
-def shortfalls(paths: Walk, slo: Slo) -> Floats:
-    """For each line (success first), ladder and model: by how many times too many calls miss."""
-    goals = [(slo.success or 0.0, paths.success)]
+def shortfalls(evaluator: Evaluator, slo: Slo) -> Floats:
+    """The excess of calls that miss, as a multiple of the share that is allowed to miss.
+
+    There is a value for each objective (success comes first), ladder and model.
+    """
+    table, goals = evaluator.table, [(slo.success or 0.0, evaluator.success)]
     for rank, limit in slo.percentiles.items():
-        goals.append((rank / 100, paths.ended_by(np.full(paths.table.size, microseconds(limit)))))
-    return np.array(
-        [
-            np.maximum(goal - EPSILON - got @ paths.table.shares, 0) / max(1 - goal, 1e-6)
-            for goal, got in goals
-        ]
-    )
+        goals.append((rank / 100, evaluator.ended_by(np.full(table.size, microseconds(limit)))))
+    missing = [(goal - EPSILON - got @ table.shares) / max(1 - goal, 1e-6) for goal, got in goals]
+    return np.maximum(missing, 0)
 
 
-def _walk(model: Model, policy: Policy) -> Walk:
-    if not policy.timeouts:
-        raise ConfigError("The planner judges ladders: give the policy its timeouts.")
+def _evaluator(model: Model, policy: Policy) -> Evaluator:
     budget = math.inf if policy.total is None else float(microseconds(policy.total))
-    return walk(Table([model], FINE), microseconds(policy.timeouts)[None], budget, policy.hedge)
+    ladders = microseconds(policy.timeouts or ())[None]
+    return evaluator_for(OutcomeTable([model], FINE), ladders, budget, policy.hedge)
 
 
-def _percentile(paths: Walk, rank: float, shares: Floats | None) -> Floats:
-    """The first microsecond by which `rank` percent have ended: overall, or of each kind."""
-    pauses = sum(paths.table.pauses(step + 1)[-1] for step in range(1, paths.ladders.shape[1]))
-    low = np.full(paths.table.size, -1.0)
-    high = np.full(paths.table.size, min(paths.ladders.sum() + pauses, paths.budget))
+def _percentile(evaluator: Evaluator, rank: float, worst: float, shares: Floats | None) -> Floats:
+    """The time by which `rank` percent of calls have ended. Without `shares`, for each kind."""
+    low = np.full(evaluator.table.size, -1.0)
+    # Each rung and each pause may have been rounded up to a whole microsecond.
+    high = np.full(evaluator.table.size, microseconds(worst) + 2 * evaluator.ladders.size)
     while (high - low).max() > 1:
         middle = np.ceil((low + high) / 2)
-        ended = paths.ended_by(middle)[0]
+        ended = evaluator.ended_by(middle)[0]
         enough = (ended if shares is None else ended @ shares) >= rank / 100 - EPSILON
         low, high = np.where(enough, low, middle), np.where(enough, middle, high)
     return np.asarray(high / SECOND)
 
 
-def _tidy(value: float | np.floating[Any] | Floats) -> float:
+def _rounded(value: float | np.floating[Any] | Floats) -> float:
     return round(float(value), 12) + 0.0

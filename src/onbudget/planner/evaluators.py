@@ -1,65 +1,189 @@
-"""The two ways to climb a ladder: one attempt after another, or hedged, side by side."""
+"""Follow every way that a call can go, for many ladders at once, by the rules of retries/call.py.
+
+A branch is a kind of request and what has happened to its call so far. Attempts are independent
+within a kind, so a branch needs only its chance and the times at which its attempts started.
+"""
 
 import math
+from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from onbudget.planner.model import Floats, Ints
-from onbudget.planner.outcome_table import Paths, Table, Walk
+from onbudget.planner.model import Floats, Ints, Mask
+from onbudget.planner.outcome_table import SECOND, OutcomeTable, pool_numbers
+from onbudget.retries.call import SHORTEST_ATTEMPT
 
 
-def walk(table: Table, ladders: Floats, budget: float, hedge: bool) -> Walk:
-    return (_SideBySide if hedge else _InTurn)(table, ladders, budget)
+class Branches(NamedTuple):
+    group: Ints
+    """The ladder's number times the number of kinds, plus the kind's."""
+    chance: Floats
+    now: Floats
+    running: Floats
+    """When hedging, the start of each earlier attempt, or -1 if it failed before its rung."""
+
+    def only(self, which: Ints | Mask) -> "Branches":
+        return Branches._make(column[which] for column in self)
+
+    def scaled(self, factor: Floats) -> "Branches":
+        return self._replace(chance=self.chance * factor).only(factor > 0)
+
+    def plus(self, other: "Branches") -> "Branches":
+        return Branches._make(map(np.concatenate, zip(self, other, strict=True)))
+
+
+class Evaluator(ABC):
+    """`ladders` has a row for each ladder. Results have the same rows, and a column for each kind.
+
+    An answer that arrives exactly at a rung counts as cut, as it would be on real sockets.
+    """
+
+    def __init__(self, table: OutcomeTable, ladders: Floats, budget: float) -> None:
+        self.table, self.ladders, self.budget = table, ladders, budget
+        self.work = 0
+        """How many branches were followed."""
+        self.pooling_factor = 1.0
+        """The factor by which pooling may have lengthened a call."""
+        self._pooling = table.resolution.pooling if table.policy.backoff or table.pooling else 0.0
+        self._groups = groups = len(ladders) * table.size
+        self.success = np.zeros((len(ladders), table.size))
+        self.reached: list[Floats] = []
+        """For each rung, the chance that its attempt is made."""
+
+        start = np.zeros(groups)
+        branches = Branches(np.arange(groups), np.ones(groups), start, np.zeros((groups, 0)))
+        for step in range(ladders.shape[1]):
+            self.work += len(branches.group)
+            rungs = ladders[branches.group // table.size, step:]
+            latest = np.minimum(rungs.sum(axis=1), budget - branches.now)
+            if step + 1 == ladders.shape[1]:
+                self._last_step(branches, latest)
+            else:
+                rung = np.minimum(rungs[:, 0], latest)
+                branches = self._pool(self._step(branches, rung, latest, table.pauses(step + 2)))
+
+    @abstractmethod
+    def _step(self, branches: Branches, rung: Floats, latest: Floats, pauses: Floats) -> Branches:
+        """Count an attempt that is not the last. Return the branches on which another follows."""
+
+    @abstractmethod
+    def _last_step(self, branches: Branches, latest: Floats) -> None:
+        """Count the attempt on the last rung."""
+
+    @abstractmethod
+    def ended_by(self, time: Floats) -> Floats:
+        """The chance that the call has succeeded or failed by `time` (a value for each kind)."""
+
+    def _sum(self, group: Ints, chances: Floats) -> Floats:
+        sums = np.bincount(group, chances, self._groups)
+        return np.asarray(sums, np.float64).reshape(-1, self.table.size)
+
+    def _has_time(self, start: Floats) -> Mask:
+        return self.budget - start >= SHORTEST_ATTEMPT * SECOND
+
+    def _chance_to_fit(self, now: Floats, pauses: Floats) -> Floats:
+        """The chance that a pause from `now` leaves time for another attempt."""
+        return np.asarray(self._has_time(now[:, None] + pauses).mean(axis=1))
+
+    def _failures(self, branches: Branches, rung: Floats) -> Branches:
+        """The branches on which the attempt fails before its rung, at the time when it fails."""
+        table = self.table
+        kind = branches.group % table.size
+        times = np.minimum(table.failure_times[kind], rung[:, None] - 1)
+        chances = table.failed[table.index_at(kind[:, None], times)]
+        chances[:, 1:] -= chances[:, :-1].copy()
+        rows, columns = np.nonzero(chances > 0)
+        self.pooling_factor *= 1 + table.pooling
+        self.work += times.size
+        failed = branches.only(rows).scaled(chances[rows, columns])
+        failed = failed._replace(now=failed.now + times[rows, columns])
+        return self._pool(failed) if table.policy.backoff else failed
+
+    def _after_pause(self, branches: Branches, pauses: Floats) -> Branches:
+        starts = branches.now[:, None] + pauses
+        rows, columns = np.nonzero(self._has_time(starts))
+        self.work += starts.size
+        chance = branches.chance[rows] / len(pauses)
+        return Branches(branches.group[rows], chance, starts[rows, columns], branches.running[rows])
+
+    def _pool(self, branches: Branches) -> Branches:
+        """Merge branches that have the same future, or nearly the same if there are too many."""
+        if len(branches.group) == 0 or not self.table.starts_vary:
+            return branches
+        resolution = self.table.resolution
+        pooling = self._pooling
+        times = np.column_stack([branches.now, branches.running])
+        common = branches.chance >= (resolution.rare if pooling else 0)
+        while True:
+            # Each branch gets one key, from a multiplicative hash that wraps around at 2**64.
+            keys = branches.group
+            for column in times.T:
+                pools = np.where(column < 0, -1, pool_numbers(column, pooling) * common)
+                keys = keys * 0x5851F42D4C957F2D + pools
+            order = keys.argsort()
+            firsts = np.flatnonzero(np.append(True, np.diff(keys[order])))
+            if len(firsts) <= resolution.branches or pooling > 1:
+                break
+            pooling = max(pooling * 2, 0.001)
+        self._pooling = pooling
+        self.pooling_factor *= 1 + pooling
+        times = np.maximum.reduceat(times[order], firsts)
+        chance = np.add.reduceat(branches.chance[order], firsts)
+        return Branches(branches.group[order[firsts]], chance, times[:, 0], times[:, 1:])
+
+
+def evaluator_for(table: OutcomeTable, ladders: Floats, budget: float, hedge: bool) -> Evaluator:
+    return (_Hedged if hedge else _Sequential)(table, ladders, budget)
 
 
 class _Wait(NamedTuple):
-    """A wait of `limit` from `start`, and the weight of each way in which it ends a call."""
+    """A wait of `limit` from `start`, with the weight of each way in which it can end the call."""
 
     group: Ints
     start: Floats
     limit: Floats
     answer: Floats
     failure: Floats
-    silence: Floats
+    timeout: Floats
 
 
-class _InTurn(Walk):
-    def __init__(self, table: Table, ladders: Floats, budget: float) -> None:
+class _Sequential(Evaluator):
+    def __init__(self, table: OutcomeTable, ladders: Floats, budget: float) -> None:
         self._waits: list[_Wait] = []
         super().__init__(table, ladders, budget)
 
-    def _attempt(self, paths: Paths, rung: Floats, latest: Floats, pauses: Floats) -> Paths:
-        table, (group, chance, now, _) = self.table, paths
+    def _step(self, branches: Branches, rung: Floats, latest: Floats, pauses: Floats) -> Branches:
+        table, (group, chance, now, _) = self.table, branches
         self.reached.append(self._sum(group, chance))
-        at = table.by(group % table.size, rung - 1)
-        room = self._room(now + rung, pauses)
-        self.success += self._sum(group, chance * room * table.good[at])
-        # With no room for another attempt, this one keeps the rest of the ladder's time. That
-        # counts its early failures as ends, though they may leave room, so they are taken back.
-        self._wait_out(paths.weighed(1 - room), latest[room < 1])
-        self._waits.append(_Wait(group, now, rung, chance * room, chance * (room - 1), 0 * now))
+        at = table.index_at(group % table.size, rung - 1)
+        fits = self._chance_to_fit(now + rung, pauses)
+        self.success += self._sum(group, chance * fits * table.succeeded[at])
+        # If no other attempt fits, this one keeps the rest of the ladder's time. That counts its
+        # early failures as ends, although they may leave time to retry, so we subtract them.
+        self._wait_out(branches.scaled(1 - fits), latest[fits < 1])
+        self._waits.append(_Wait(group, now, rung, chance * fits, chance * (fits - 1), 0 * now))
 
-        failed = self._failures(paths, rung)
-        stuck = failed.weighed(1 - self._room(failed.now, pauses))
-        nothing = 0 * stuck.now
-        self._waits.append(_Wait(stuck.group, stuck.now, nothing, nothing, nothing, stuck.chance))
+        failed = self._failures(branches, rung)
+        ended = failed.scaled(1 - self._chance_to_fit(failed.now, pauses))
+        zero = 0 * ended.now
+        self._waits.append(_Wait(ended.group, ended.now, zero, zero, zero, ended.chance))
 
-        silent = 1 - table.answered[at] - table.failed[at]
-        cut = paths._replace(now=now + rung).weighed(silent)
+        timed_out = 1 - table.answered[at] - table.failed[at]
+        cut = branches._replace(now=now + rung).scaled(timed_out)
         return self._after_pause(failed.plus(cut), pauses)
 
-    def _last(self, paths: Paths, latest: Floats) -> None:
-        self.reached.append(self._sum(paths.group, paths.chance))
-        self._wait_out(paths, latest)
+    def _last_step(self, branches: Branches, latest: Floats) -> None:
+        self.reached.append(self._sum(branches.group, branches.chance))
+        self._wait_out(branches, latest)
 
-    def _wait_out(self, paths: Paths, latest: Floats) -> None:
-        table, (group, chance, now, _) = self.table, paths
-        at = table.by(group % table.size, latest - 1)
-        self.success += self._sum(group, chance * table.good[at])
-        silent = 1 - table.answered[at] - table.failed[at]
-        self._waits.append(_Wait(group, now, latest, chance, chance, chance * silent))
+    def _wait_out(self, branches: Branches, latest: Floats) -> None:
+        table, (group, chance, now, _) = self.table, branches
+        at = table.index_at(group % table.size, latest - 1)
+        self.success += self._sum(group, chance * table.succeeded[at])
+        timed_out = 1 - table.answered[at] - table.failed[at]
+        self._waits.append(_Wait(group, now, latest, chance, chance, chance * timed_out))
 
     @cached_property
     def _all_waits(self) -> tuple[Ints, _Wait]:
@@ -69,107 +193,110 @@ class _InTurn(Walk):
     def ended_by(self, time: Floats) -> Floats:
         table, (kind, waits) = self.table, self._all_waits
         waited = time[kind] - waits.start
-        at = table.by(kind, np.minimum(waited, waits.limit - 1))
+        at = table.index_at(kind, np.minimum(waited, waits.limit - 1))
         ended = waits.answer * table.answered[at] + waits.failure * table.failed[at]
-        return self._sum(waits.group, ended + waits.silence * (waited >= waits.limit))
+        return self._sum(waits.group, ended + waits.timeout * (waited >= waits.limit))
 
 
 class _Race(NamedTuple):
-    """Paths on which no further attempt starts, with a column for each attempt that was left
-    running. A path takes no notice of answers, which is what keeps its attempts independent."""
+    """Branches on which no further attempt starts, with a column for each running attempt.
 
-    paths: Paths
+    A branch ignores answers. That is what keeps its attempts independent of each other.
+    """
+
+    branches: Branches
     early: Floats
-    """The chance that the attempt fails before its rung, which belongs to other paths."""
+    """The chance that the attempt fails before its rung, which other branches count."""
     end: Floats
 
 
-class _SideBySide(Walk):
-    def __init__(self, table: Table, ladders: Floats, budget: float) -> None:
+class _Hedged(Evaluator):
+    def __init__(self, table: OutcomeTable, ladders: Floats, budget: float) -> None:
         self._races: list[_Race] = []
         super().__init__(table, ladders, budget)
 
-    def _attempt(self, paths: Paths, rung: Floats, latest: Floats, pauses: Floats) -> Paths:
-        self._count(paths)
-        beside = self._started(paths)._replace(now=paths.now + rung)
-        fits = self._fits(beside.now)
-        self._finish(beside.only(~fits), (paths.now + latest)[~fits], rung[~fits])
+    def _step(self, branches: Branches, rung: Floats, latest: Floats, pauses: Floats) -> Branches:
+        self._count_attempt(branches)
+        hedged = self._started(branches)._replace(now=branches.now + rung)
+        fits = self._has_time(hedged.now)
+        self._finish(hedged.only(~fits), (branches.now + latest)[~fits], rung[~fits])
 
-        # The attempt's start rides along, since it sets the end if no other attempt follows.
+        # The attempt's start is kept, because it sets the end if no other attempt follows.
         bounded = self.budget < np.inf
-        failed = self._failures(self._started(paths) if bounded else paths, rung)
-        step = paths.running.shape[1]
-        gone = np.column_stack([failed.running[:, :step], np.full(len(failed.now), -1.0)])
+        failed = self._failures(self._started(branches) if bounded else branches, rung)
+        step = branches.running.shape[1]
+        running = np.column_stack([failed.running[:, :step], np.full(len(failed.now), -1.0)])
         if bounded:
-            blocked = 1 - self._room(failed.now, pauses)
+            blocked = 1 - self._chance_to_fit(failed.now, pauses)
             rest = self.ladders[failed.group // self.table.size, step:].sum(axis=1)
             end = np.minimum(failed.running[:, step] + rest, self.budget)[blocked > 0]
-            self._finish(failed._replace(running=gone).weighed(blocked), end, 0 * end)
-        return beside.only(fits).plus(self._after_pause(failed._replace(running=gone), pauses))
+            self._finish(failed._replace(running=running).scaled(blocked), end, 0 * end)
+        return hedged.only(fits).plus(self._after_pause(failed._replace(running=running), pauses))
 
-    def _last(self, paths: Paths, latest: Floats) -> None:
-        self._count(paths)
-        self._finish(self._started(paths), paths.now + latest, 0 * latest)
+    def _last_step(self, branches: Branches, latest: Floats) -> None:
+        self._count_attempt(branches)
+        self._finish(self._started(branches), branches.now + latest, 0 * latest)
 
-    def _started(self, paths: Paths) -> Paths:
-        return paths._replace(running=np.column_stack([paths.running, paths.now]))
+    def _started(self, branches: Branches) -> Branches:
+        return branches._replace(running=np.column_stack([branches.running, branches.now]))
 
-    def _rungs(self, paths: Paths) -> Floats:
-        return self.ladders[paths.group // self.table.size, : paths.running.shape[1]]
+    def _rungs(self, branches: Branches) -> Floats:
+        return self.ladders[branches.group // self.table.size, : branches.running.shape[1]]
 
-    def _early(self, paths: Paths, rungs: Floats) -> Floats:
-        at = self.table.by(paths.group[:, None] % self.table.size, rungs - 1)
+    def _early_failure(self, branches: Branches, rungs: Floats) -> Floats:
+        at = self.table.index_at(branches.group[:, None] % self.table.size, rungs - 1)
         return np.asarray(self.table.failed[at])
 
-    def _at(self, paths: Paths, time: Floats) -> Ints:
-        return self.table.by(paths.group[:, None] % self.table.size, time - paths.running)
+    def _index_at(self, branches: Branches, time: Floats) -> Ints:
+        kind = branches.group[:, None] % self.table.size
+        return self.table.index_at(kind, time - branches.running)
 
-    def _all(self, paths: Paths, chances: Floats) -> Floats:
-        """The chance of the path, and that what `chances` tells holds of each running attempt."""
-        columns = np.where(paths.running < 0, 1, chances).T
-        return np.asarray(math.prod(columns, start=paths.chance))
+    def _joint(self, branches: Branches, chances: Floats) -> Floats:
+        """The chance of the branch, multiplied by `chances` for each attempt that is running."""
+        columns = np.where(branches.running < 0, 1, chances).T
+        return np.asarray(math.prod(columns, start=branches.chance))
 
-    def _count(self, paths: Paths) -> None:
-        answered = self.table.answered[self._at(paths, paths.now[:, None] - 1)]
-        unanswered = 1 - self._early(paths, self._rungs(paths)) - answered
-        self.reached.append(self._sum(paths.group, self._all(paths, unanswered)))
+    def _count_attempt(self, branches: Branches) -> None:
+        answered = self.table.answered[self._index_at(branches, branches.now[:, None] - 1)]
+        unanswered = 1 - self._early_failure(branches, self._rungs(branches)) - answered
+        self.reached.append(self._sum(branches.group, self._joint(branches, unanswered)))
 
-    def _finish(self, paths: Paths, end: Floats, newest_rung: Floats) -> None:
+    def _finish(self, branches: Branches, end: Floats, newest_rung: Floats) -> None:
         if len(end) == 0:
             return
-        table, rungs = self.table, self._rungs(paths)
+        table, rungs = self.table, self._rungs(branches)
         rungs[:, -1] = newest_rung
-        race = _Race(paths, early := self._early(paths, rungs), end)
+        race = _Race(branches, early := self._early_failure(branches, rungs), end)
         self._races.append(race)
-        unanswered = 1 - early - table.answered[self._at(paths, end[:, None] - 1)]
-        answered = self._all(paths, 1 - early) - self._all(paths, unanswered)
-        self.success += self._sum(paths.group, answered - self._final_first(race))
+        unanswered = 1 - early - table.answered[self._index_at(branches, end[:, None] - 1)]
+        answered = self._joint(branches, 1 - early) - self._joint(branches, unanswered)
+        self.success += self._sum(branches.group, answered - self._final_first(race))
 
     def _final_first(self, race: _Race) -> Floats:
         """The chance that the first answer is a failure which is not retried."""
-        table, paths = self.table, race.paths
-        kind, columns = paths.group % table.size, np.arange(paths.running.shape[1])
+        table, branches = self.table, race.branches
+        kind, columns = branches.group % table.size, np.arange(branches.running.shape[1])
         lost = np.zeros(len(kind))
-        for column, start in enumerate(paths.running.T):
+        for column, start in enumerate(branches.running.T):
             before = np.zeros(len(kind))
             for times in table.final_times[kind].T:
                 times = np.minimum(times, race.end - 1 - start)
-                upto = table.final[table.by(kind, times)]
-                # Of two answers at one instant, the older attempt's is taken.
-                rivals = self._at(paths, (start + times)[:, None] - (columns > column))
+                upto = table.final[table.index_at(kind, times)]
+                # If two answers arrive at the same time, the older attempt's is used.
+                rivals = self._index_at(branches, (start + times)[:, None] - (columns > column))
                 chances = 1 - race.early - table.answered[rivals]
                 chances[:, column] = upto - before
-                lost += self._all(paths, chances) * (start >= 0)
+                lost += self._joint(branches, chances) * (start >= 0)
                 before = upto
         return lost
 
     def ended_by(self, time: Floats) -> Floats:
         table, ended = self.table, np.zeros_like(self.success)
-        for paths, early, end in self._races:
-            when = time[paths.group % table.size]
-            at = self._at(paths, when[:, None])
-            unanswered = self._all(paths, 1 - early - table.answered[at])
-            all_failed = self._all(paths, np.maximum(table.failed[at] - early, 0))
-            waiting = (unanswered - all_failed * (when >= paths.now)) * (when < end)
-            ended += self._sum(paths.group, self._all(paths, 1 - early) - waiting)
+        for branches, early, end in self._races:
+            when = time[branches.group % table.size]
+            at = self._index_at(branches, when[:, None])
+            unanswered = self._joint(branches, 1 - early - table.answered[at])
+            all_failed = self._joint(branches, np.maximum(table.failed[at] - early, 0))
+            waiting = (unanswered - all_failed * (when >= branches.now)) * (when < end)
+            ended += self._sum(branches.group, self._joint(branches, 1 - early) - waiting)
         return ended

@@ -1,4 +1,4 @@
-"""What the planner knows of a dependency: for each kind of request, how one attempt may end."""
+"""The planner's model of a dependency: for each kind of request, how one attempt may end."""
 
 import math
 from collections import defaultdict
@@ -16,103 +16,103 @@ from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
-Flags: TypeAlias = NDArray[np.bool_]
+Mask: TypeAlias = NDArray[np.bool_]
 
 HEADROOMS = tuple(step / 100 for step in range(5, 55, 5))
-"""How much longer every latency may be. A plan is asked for the first, and takes the most."""
+"""Shares by which every latency may grow. A plan needs the first, and takes the most it can."""
 SLACK = 0.005
-"""Seconds added to every latency on top of that, for what real sockets cost."""
+"""Seconds that are added to every latency as well, for the overhead of real sockets."""
 MORE_FAULTS = 1.1
 GRID = 0.001
 """A log-normal attempt's time is rounded up by at most this share."""
 
 
-class Ending(IntEnum):
-    GOOD = 0
-    RETRIED = 1
-    """A failure after which the client tries again."""
+class Result(IntEnum):
+    SUCCESS = 0
+    RETRYABLE = 1
     FINAL = 2
-    """A failure that the client takes as the answer, such as a 501."""
+    """A failure that the client does not retry, such as a 501."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kind:
-    """A call keeps its kind, and each of its attempts draws one outcome afresh.
+    """A kind of request. A call keeps its kind, and each of its attempts ends independently.
 
-    The three arrays list the outcomes, in any order. What `chances` lacks of 1 never answers.
+    The arrays list the possible outcomes, in any order. If `chances` sums to less than 1, the
+    remaining attempts are never answered.
     """
 
     name: str
     share: float
     seconds: Floats
     chances: Floats
-    endings: Ints
-
-    def with_more_failures(self) -> "Kind":
-        good = self.endings == Ending.GOOD
-        bad = 1 - self.chances[good].sum()
-        if not 0 < bad < 1:
-            return self
-        more = min(bad * MORE_FAULTS, 1)
-        scale = np.where(good, (1 - more) / (1 - bad), more / bad)
-        return replace(self, chances=self.chances * scale)
+    results: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     """A dependency, and the pause between attempts.
 
-    Args:
-        faultier: The same kinds with every fault 10% more frequent. If not given, failures and
-            silences are made so.
-        rounding: The share by which times were rounded up, if they stand for a continuous
-            spread. Such a model has no instant at which an answer races with a rung.
+    Attributes:
+        with_more_faults: The same kinds with every fault 10% more frequent, if they have faults.
+        rounding: The share by which times were rounded up, if they come from a continuous
+            distribution. Such a model has no fixed latency that could race with a rung.
     """
 
     kinds: Sequence[Kind]
     backoff: float = 0.0
-    faultier: Sequence[Kind] | None = None
+    with_more_faults: Sequence[Kind] | None = None
     rounding: float = 0.0
 
     def under_stress(self, headroom: float) -> "Model":
-        kinds = self.faultier or [kind.with_more_failures() for kind in self.kinds]
+        kinds = self.with_more_faults or self.kinds
         slower = [replace(kind, seconds=kind.seconds * (1 + headroom) + SLACK) for kind in kinds]
         return Model(slower, self.backoff, rounding=self.rounding)
+
+    def answers(self, *, final: bool = False) -> tuple[Floats, Floats]:
+        """When first attempts succeed (or fail finally, if `final`), and the chance of each."""
+        times = np.concatenate([kind.seconds for kind in self.kinds])
+        chances = np.concatenate([kind.chances * kind.share for kind in self.kinds])
+        results = np.concatenate([kind.results for kind in self.kinds])
+        wanted = results != Result.RETRYABLE if final else results == Result.SUCCESS
+        order = np.flatnonzero(wanted & (chances > 0) & np.isfinite(times))
+        order = order[times[order].argsort()]
+        return times[order], chances[order]
 
 
 def model_of(scenario: Scenario) -> Model:
     def kinds(more: float) -> list[Kind]:
-        struck = _combine(scenario.faults, more)
-        return [_kind(request, struck) for request in scenario.requests]
+        effects = _combine(scenario.faults, more)
+        return [_kind(request, effects) for request in scenario.requests]
 
-    spread = any(isinstance(request.latency, LogNormal) for request in scenario.requests)
-    return Model(kinds(1), scenario.backoff, kinds(MORE_FAULTS), GRID if spread else 0.0)
+    is_continuous = any(isinstance(request.latency, LogNormal) for request in scenario.requests)
+    return Model(kinds(1), scenario.backoff, kinds(MORE_FAULTS), GRID if is_continuous else 0.0)
 
 
-def _combine(faults: Sequence[Fault], more: float) -> dict[tuple[float, Ending], float]:
-    """The chance of each total delay and ending that the faults can give one attempt."""
-    struck = {(0.0, Ending.GOOD): 1.0}
+def _combine(faults: Sequence[Fault], more: float) -> dict[tuple[float, Result], float]:
+    """The chance of each total delay and result that the faults can give one attempt."""
+    effects = {(0.0, Result.SUCCESS): 1.0}
     for fault in faults:
-        rate, ending = min(fault.rate * more, 1), _ending(fault)
-        before, struck = struck, defaultdict(float)
+        rate, result = min(fault.rate * more, 1), _result_of(fault)
+        before, effects = effects, defaultdict(float)
         for (delay, earlier), chance in before.items():
-            struck[delay, earlier] += chance * (1 - rate)
-            struck[round(delay + fault.delay, 9), earlier or ending] += chance * rate
-    return {outcome: chance for outcome, chance in struck.items() if chance > 0}
+            effects[delay, earlier] += chance * (1 - rate)
+            effects[round(delay + fault.delay, 9), earlier or result] += chance * rate
+    return {outcome: chance for outcome, chance in effects.items() if chance > 0}
 
 
-def _ending(fault: Fault) -> Ending:
+def _result_of(fault: Fault) -> Result:
     if fault.status:
-        return Ending.RETRIED if retried_status(fault.status) else Ending.FINAL
-    return Ending.RETRIED if fault.error else Ending.GOOD
+        return Result.RETRYABLE if retried_status(fault.status) else Result.FINAL
+    return Result.RETRYABLE if fault.error else Result.SUCCESS
 
 
-def _kind(request: Request, struck: dict[tuple[float, Ending], float]) -> Kind:
-    delays, endings = np.array(list(struck)).T
-    chances = np.array(list(struck.values()))
-    good = endings == Ending.GOOD
+def _kind(request: Request, effects: dict[tuple[float, Result], float]) -> Kind:
+    delays, results = np.array(list(effects)).T
+    chances = np.array(list(effects.values()))
+    good = results == Result.SUCCESS
     if isinstance(request.latency, LogNormal):
-        times, weights = _spread(request.latency, delays[good], chances[good])
+        times, weights = _log_normal_grid(request.latency, delays[good], chances[good])
     else:
         times, weights = delays[good] + request.latency, chances[good]
     return Kind(
@@ -120,12 +120,12 @@ def _kind(request: Request, struck: dict[tuple[float, Ending], float]) -> Kind:
         request.share,
         np.concatenate([times, delays[~good]]),
         np.concatenate([weights, chances[~good]]),
-        np.concatenate([np.full(len(times), Ending.GOOD), endings[~good]]).astype(np.int64),
+        np.concatenate([np.full(len(times), Result.SUCCESS), results[~good]]).astype(np.int64),
     )
 
 
-def _spread(latency: LogNormal, delays: Floats, chances: Floats) -> tuple[Floats, Floats]:
-    """A log-normal plus each of `delays`, as chances on a geometric grid of times."""
+def _log_normal_grid(latency: LogNormal, delays: Floats, chances: Floats) -> tuple[Floats, Floats]:
+    """A log-normal latency plus each of `delays`, as chances on a geometric grid of times."""
     scores, shares = _normal()
     work = latency.median * np.exp(latency.sigma * scores)
     first, last = max(work[0], 1e-6), work[-1] + delays.max(initial=0)
@@ -140,6 +140,6 @@ def _spread(latency: LogNormal, delays: Floats, chances: Floats) -> tuple[Floats
 
 @cache
 def _normal() -> tuple[Floats, Floats]:
-    # Past six deviations lies one draw in a billion.
+    # Only one draw in a billion is more than six standard deviations above the mean.
     scores = np.linspace(-6, 6, 4001)
     return scores, np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in scores.tolist()])

@@ -1,4 +1,4 @@
-"""A plan: the ladder that was found or given, what stands beside it, and what is out of reach."""
+"""Make a plan: a ladder that was found or given, with its headroom and its alternatives."""
 
 import math
 from bisect import bisect_left
@@ -11,16 +11,17 @@ import numpy as np
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
 from onbudget.planner.evaluation import Evaluation, evaluate, meets, ms, policy_for
-from onbudget.planner.model import HEADROOMS, Kind, Model
+from onbudget.planner.model import HEADROOMS, Kind, Model, model_of
+from onbudget.planner.scenario import ScenarioLike, scenario_of
 from onbudget.planner.search import Ladder, Search
-from onbudget.planner.slo import LONGEST, Slo
+from onbudget.planner.slo import LONGEST, Slo, parse_slo
 from onbudget.retries.policy import DEFAULT_RETRY_QUOTA, Policy
 
 MAX_GIVEN_RUNGS = 10
-MAX_GIVEN_HEDGED = 6
+MAX_GIVEN_HEDGED_RUNGS = 6
 """Each hedge doubles the ways in which attempts can overlap."""
 ASSUMED_SUCCESS = 0.99
-"""Aimed at when the SLO is silent, or the cheapest way to be quick would be to fail at once."""
+"""The aim if the SLO sets no success. Otherwise failing at once would meet every percentile."""
 QUOTA_MARGIN = 1.3
 """Retries come in bursts, and a quota that earns only their average would often be empty."""
 
@@ -36,15 +37,15 @@ _LIMITS = sorted(
 
 @dataclass(frozen=True)
 class Plan(Evaluation):
-    """The verdict on the ladder to use, and its context.
+    """The ladder to use, and what it gives.
 
-    Args:
-        searched: The planner found the ladder; it was not given.
-        headroom: How much longer every latency may be, as a share, with 5 ms on top and faults
-            10% more frequent, before the ladder misses its SLO. `None` if not even 5%.
-        outage_attempts: Attempts per call when every attempt times out, before the quota acts.
-        alternatives: Under "single", "shortest", and "hedged" or "unhedged".
-        nearest: If no ladder meets the SLO, the nearest that one does. The ladder is for that.
+    Attributes:
+        searched: Whether the planner found the ladder, and was not given it.
+        headroom: The share by which every latency may grow before the ladder misses its SLO, with
+            5 ms added and faults 10% more frequent. `None` if that is under 5%.
+        outage_attempts: Attempts per call when every attempt times out, until the quota is empty.
+        alternatives: Other ladders, under "single", "shortest", and "hedged" or "unhedged".
+        nearest: If no ladder meets the SLO, the nearest SLO that can be met. The ladder is for it.
     """
 
     model: Model
@@ -54,10 +55,6 @@ class Plan(Evaluation):
     outage_attempts: float
     alternatives: Mapping[str, Evaluation]
     nearest: Slo | None
-
-    @property
-    def retries_per_success(self) -> float:
-        return _retries_per_success(self)
 
     def as_json(self) -> dict[str, Any]:
         policy = self.policy
@@ -79,15 +76,38 @@ class Plan(Evaluation):
         }
 
 
+def plan(
+    scenario: ScenarioLike,
+    *,
+    slo: Slo | str | None = None,
+    timeouts: Iterable[Duration] | None = None,
+    hedge: bool = False,
+) -> Plan:
+    """Find the cheapest ladder that meets the SLO, or evaluate the one given.
+
+    Args:
+        scenario: A `Scenario`, the path of a scenario file, or a dict with the same keys.
+        slo: Such as "success=99%,p95=300ms". It replaces the scenario's own SLO.
+        timeouts: A ladder to evaluate.
+        hedge: At a rung, start the next attempt and keep the earlier ones running.
+    """
+    scenario = scenario_of(scenario)
+    if not isinstance(slo, Slo):
+        slo = scenario.slo if slo is None else parse_slo(slo, "slo")
+    if timeouts is None:
+        return find_plan(model_of(scenario), slo, hedge)
+    return evaluate_ladder(model_of(scenario), slo, timeouts, hedge)
+
+
 def evaluate_ladder(
     model: Model, slo: Slo, timeouts: Iterable[Duration], hedge: bool = False
 ) -> Plan:
     policy = policy_for(model, timeouts, slo, hedge)
     rungs = policy.timeouts or ()
-    if len(rungs) > (most := MAX_GIVEN_HEDGED if hedge else MAX_GIVEN_RUNGS):
+    if len(rungs) > (most := MAX_GIVEN_HEDGED_RUNGS if hedge else MAX_GIVEN_RUNGS):
         raise ConfigError(f"timeouts has {len(rungs)} rungs, over the planner's limit of {most}.")
     if not all(0.001 <= rung <= LONGEST for rung in rungs):
-        raise ConfigError("timeouts must each lie from 1 ms to one hour.")
+        raise ConfigError("Each of the timeouts must be between 1 ms and one hour.")
     return _plan(model, slo, policy, slo)
 
 
@@ -98,13 +118,13 @@ def find_plan(model: Model, slo: Slo, hedge: bool = False, *, alternatives: bool
             "There is no SLO to plan for. Add an [slo] table, or --slo success=99%,p95=300ms."
         )
     aim = slo if slo.success is not None else _most_success(model, slo, ASSUMED_SUCCESS, hedge)
-    ladder, nearest, wanted = cheapest(model, aim, hedge), None, aim.success
+    ladder, nearest, wanted = cheapest_ladder(model, aim, hedge), None, aim.success
     if ladder is None:
-        bare = Search(model, aim, hedge, headrooms=())
-        ladder = (found := bare.best("attempts")) and bare.rounded(found)
+        no_headroom = Search(model, aim, hedge, headrooms=())
+        ladder = (found := no_headroom.best("attempts")) and no_headroom.rounded(found)
     if ladder is None:
         aim = nearest = _nearest(model, aim, hedge)
-        ladder = cheapest(model, aim, hedge) or (1000,) * (1 + hedge)
+        ladder = cheapest_ladder(model, aim, hedge) or (1000,) * (1 + hedge)
 
     def policy(rungs: Ladder, hedged: bool, under: Slo = aim) -> Policy:
         return policy_for(model, [rung / 1000 for rung in rungs], under, hedged)
@@ -118,7 +138,7 @@ def find_plan(model: Model, slo: Slo, hedge: bool = False, *, alternatives: bool
             others["shortest"] = policy(same.rounded(shortest), hedge)
         # A hedge may reach what no plain ladder does.
         for goal in [replace(slo, success=wanted), aim] if nearest else [aim]:
-            if other := cheapest(model, goal, not hedge, roomy=not model.rounding):
+            if other := cheapest_ladder(model, goal, not hedge, most_headroom=not model.rounding):
                 others["unhedged" if hedge else "hedged"] = policy(other, not hedge, goal)
                 break
     return replace(
@@ -129,18 +149,20 @@ def find_plan(model: Model, slo: Slo, hedge: bool = False, *, alternatives: bool
     )
 
 
-def cheapest(model: Model, slo: Slo, hedge: bool, *, roomy: bool = True) -> Ladder | None:
-    """The fewest attempts with the least headroom; if `roomy`, the most headroom for those."""
+def cheapest_ladder(
+    model: Model, slo: Slo, hedge: bool, *, most_headroom: bool = True
+) -> Ladder | None:
+    """The fewest attempts with 5% headroom. With `most_headroom`, as much more as is free."""
     search = Search(model, slo, hedge)
     if (ladder := search.best("attempts")) is None:
         return None
     ceiling = search.attempts(ladder)
-    low, high = 0, len(HEADROOMS) if roomy else 1
+    low, high = 0, len(HEADROOMS) if most_headroom else 1
     trial = high - 1  # Most SLOs leave room for all of it.
     while trial > low:
-        roomier = Search(model, slo, hedge, (HEADROOMS[0], HEADROOMS[trial]))
-        if found := roomier.best("attempts", ceiling):
-            low, search, ladder = trial, roomier, found
+        stricter = Search(model, slo, hedge, (HEADROOMS[0], HEADROOMS[trial]))
+        if found := stricter.best("attempts", ceiling):
+            low, search, ladder = trial, stricter, found
         else:
             high = trial
         trial = (low + high) // 2
@@ -148,10 +170,10 @@ def cheapest(model: Model, slo: Slo, hedge: bool, *, roomy: bool = True) -> Ladd
 
 
 def _plan(model: Model, slo: Slo, policy: Policy, aim: Slo) -> Plan:
-    verdict = evaluate(model, policy, slo, by_kind=True)
-    quota = math.ceil(min(_retries_per_success(verdict) * QUOTA_MARGIN, 100) * 10) / 10
+    evaluation = evaluate(model, policy, slo, by_kind=True)
+    quota = math.ceil(min(evaluation.retries_per_success * QUOTA_MARGIN, 100) * 10) / 10
     if quota > DEFAULT_RETRY_QUOTA:
-        verdict = replace(verdict, policy=replace(policy, retry_quota=quota))
+        evaluation = replace(evaluation, policy=replace(policy, retry_quota=quota))
 
     def misses(headroom: float) -> bool:
         return not meets(model.under_stress(headroom), policy, aim)
@@ -159,10 +181,10 @@ def _plan(model: Model, slo: Slo, policy: Policy, aim: Slo) -> Plan:
     headroom = None
     if aim and meets(model, policy, aim) and not misses(HEADROOMS[0]):
         headroom = HEADROOMS[bisect_left(HEADROOMS, True, lo=1, key=misses) - 1]
-    silent = Kind("silent", 1, np.zeros(0), np.zeros(0), np.zeros(0, np.int64))
-    outage = evaluate(Model([silent], model.backoff), policy, Slo())
+    unanswered = Kind("unanswered", 1, np.zeros(0), np.zeros(0), np.zeros(0, np.int64))
+    outage = evaluate(Model([unanswered], model.backoff), policy, Slo())
     return Plan(
-        **vars(verdict),
+        **vars(evaluation),
         model=model,
         slo=slo,
         searched=False,
@@ -173,41 +195,38 @@ def _plan(model: Model, slo: Slo, policy: Policy, aim: Slo) -> Plan:
     )
 
 
-def _retries_per_success(verdict: Evaluation) -> float:
-    # With no successes, no quota would help.
-    return (verdict.attempts_per_call - 1) / verdict.success if verdict.success else 0.0
-
-
-def _reachable(model: Model, slo: Slo, hedge: bool) -> bool:
-    return Search(model, slo, hedge).best("any") is not None
-
-
 def _most_success(model: Model, slo: Slo, wanted: float, hedge: bool) -> Slo:
     shares = [wanted, *(share for share in _SUCCESSES if share < wanted)]
     return _first_reachable(model, [replace(slo, success=share) for share in shares], hedge)
 
 
 def _nearest(model: Model, slo: Slo, hedge: bool) -> Slo:
-    """Take the lines one by one, and loosen each only as far as those before it demand.
+    """Loosen the objectives one at a time, each only as far as the earlier ones require.
 
-    Success comes first, so that no calls are given up where more time would save them.
+    Success comes first, so that no call is given up if more time would save it.
     """
     kept = _most_success(model, Slo(), slo.success or 0.0, hedge)
 
-    def from_(limit: float) -> list[float]:
+    def limits_from(limit: float) -> list[float]:
         return [limit, *(later for later in _LIMITS if limit < later <= LONGEST)]
 
     for rank, limit in slo.percentiles.items():
-        looser = [replace(kept, percentiles={**kept.percentiles, rank: t}) for t in from_(limit)]
+        looser = [
+            replace(kept, percentiles={**kept.percentiles, rank: t}) for t in limits_from(limit)
+        ]
         kept = _first_reachable(model, looser, hedge)
     if slo.budget is not None:
-        kept = _first_reachable(model, [replace(kept, budget=t) for t in from_(slo.budget)], hedge)
+        kept = _first_reachable(
+            model, [replace(kept, budget=t) for t in limits_from(slo.budget)], hedge
+        )
     return kept
 
 
 def _first_reachable(model: Model, slos: Sequence[Slo], hedge: bool) -> Slo:
-    """Of ever looser SLOs, the first that a ladder meets with headroom, or else the last."""
-    if _reachable(model, slos[0], hedge):
-        return slos[0]
-    first = bisect_left(slos, True, lo=1, key=lambda slo: _reachable(model, slo, hedge))
+    """The first that a ladder meets with headroom, or else the last. Each SLO is looser."""
+
+    def is_reachable(slo: Slo) -> bool:
+        return Search(model, slo, hedge).best("any") is not None
+
+    first = 0 if is_reachable(slos[0]) else bisect_left(slos, True, lo=1, key=is_reachable)
     return slos[min(first, len(slos) - 1)]

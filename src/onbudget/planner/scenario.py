@@ -1,4 +1,4 @@
-"""A scenario: the kinds of request that a dependency gets, the faults that strike, and the SLO."""
+"""A scenario: the kinds of request that a dependency gets, its faults, and the SLO."""
 
 import math
 import os
@@ -17,14 +17,14 @@ from onbudget.planner.slo import Slo, build_slo, read_share, read_time
 MAX_REQUESTS = 32
 MAX_FAULTS = 8
 MAX_SPREAD = 1000
-"""The most that a p99 may be, in medians."""
-# Nothing that a terminal would act on: no control characters, and none that reorder text.
+"""A p99 may be at most this many times the median."""
+# Names are printed, so they may hold no control characters and none that reorder text.
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]{1,80}")
 
 
 @dataclass(frozen=True)
 class LogNormal:
-    """A latency that is drawn afresh on each attempt."""
+    """A latency that is drawn again for each attempt."""
 
     median: float
     p99: float
@@ -45,7 +45,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Fault:
-    """What strikes `rate` of all attempts. `error` is a broken connection."""
+    """A fault that affects `rate` of all attempts. `error` means a broken connection."""
 
     rate: float
     delay: float = 0.0
@@ -54,7 +54,7 @@ class Fault:
 
 
 class SimulatedAttempt(NamedTuple):
-    """What one attempt meets: after `seconds` its connection breaks, or it gets `status`."""
+    """One attempt: after `seconds` its connection breaks, or it gets `status`."""
 
     seconds: float
     error: bool = False
@@ -63,20 +63,22 @@ class SimulatedAttempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
+    """A dependency and an SLO. `load_scenario` and `build_scenario` make one and check it."""
+
     requests: tuple[Request, ...]
     faults: tuple[Fault, ...] = ()
     slo: Slo = field(default_factory=Slo)
     backoff: float = 0.0
 
     def draw_request(self, rng: random.Random) -> Request:
-        """The kind of one call."""
+        """Choose the kind of one call."""
         return rng.choices(self.requests, [request.share for request in self.requests])[0]
 
     def draw_attempt(self, request: Request, rng: random.Random) -> SimulatedAttempt:
-        """Delays add up. The first error or status listed strikes after them, before the work."""
-        struck = [fault for fault in self.faults if rng.random() < fault.rate]
-        delay = sum((fault.delay for fault in struck), 0.0)
-        for fault in struck:
+        """Delays add up. The first error or status listed happens after them, before the work."""
+        drawn = [fault for fault in self.faults if rng.random() < fault.rate]
+        delay = sum((fault.delay for fault in drawn), 0.0)
+        for fault in drawn:
             if fault.error or fault.status:
                 return SimulatedAttempt(delay, fault.error, fault.status or 200)
         work = request.latency
@@ -86,7 +88,7 @@ class Scenario:
 
 
 ScenarioLike: TypeAlias = Scenario | Mapping[str, Any] | str | os.PathLike[str]
-"""A scenario, a table in the shape of its file, or the path of that."""
+"""A `Scenario`, the path of a scenario file, or a dict with the same keys."""
 
 
 def scenario_of(source: ScenarioLike) -> Scenario:
@@ -96,15 +98,16 @@ def scenario_of(source: ScenarioLike) -> Scenario:
 
 
 def load_scenario(path: str | os.PathLike[str]) -> Scenario:
+    """Read and check a scenario file."""
     return build_scenario(read_toml(path), f"{path}:")
 
 
 def build_scenario(table: Mapping[str, Any], place: str = "scenario:") -> Scenario:
-    """Check a table in the shape of a scenario file. `place` begins every message."""
+    """Check a dict with the keys of a scenario file. Every error message begins with `place`."""
     check_keys(table, ("requests", "faults", "slo", "backoff"), place)
     listed = list(_tables(table, "requests", MAX_REQUESTS, place))
     if not listed:
-        raise ConfigError(f'{place} has no [[requests]]. Add one, with such as latency = "20ms".')
+        raise ConfigError(f'{place} has no [[requests]]. Add one, such as: latency = "20ms"')
     requests = [
         _request(entry, where, number, len(listed))
         for number, (entry, where) in enumerate(listed, 1)
@@ -112,8 +115,8 @@ def build_scenario(table: Mapping[str, Any], place: str = "scenario:") -> Scenar
     if abs((total := sum(request.share for request in requests)) - 1) > 1e-6:
         raise ConfigError(f"{place} the shares of [[requests]] sum to {total:.7g}, not to 1.")
     names = [request.name for request in requests]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"{place} two of [[requests]] have the name {twice[0]!r}.")
+    if duplicates := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"{place} two of [[requests]] have the name {duplicates[0]!r}.")
     return Scenario(
         tuple(requests),
         tuple(_fault(*entry) for entry in _tables(table, "faults", MAX_FAULTS, place)),
@@ -127,7 +130,7 @@ def _tables(
 ) -> Iterator[tuple[object, str]]:
     entries = table.get(key, [])
     if not isinstance(entries, list):
-        raise ConfigError(f"{place} {key} must be a list of tables. Head each with [[{key}]].")
+        raise ConfigError(f"{place} {key} must be a list of tables. Start each with [[{key}]].")
     if len(entries) > most:
         raise ConfigError(f"{place} has {len(entries)} [[{key}]], over the limit of {most}.")
     for number, entry in enumerate(entries, 1):
@@ -156,7 +159,7 @@ def _latency(value: object, place: str) -> float | LogNormal:
         raise ConfigError(f'{place} needs both: {{ median = "20ms", p99 = "200ms" }}.')
     median, p99 = (read_time(value[key], f"{place} {key}") for key in ("median", "p99"))
     if not median <= p99 <= median * MAX_SPREAD:
-        raise ConfigError(f"{place} p99 must lie from the median to {MAX_SPREAD} times the median.")
+        raise ConfigError(f"{place} p99 must be 1 to {MAX_SPREAD} times the median.")
     return LogNormal(median, p99) if p99 > median else median
 
 

@@ -30,33 +30,33 @@ class Slo:
         return self.success is not None or bool(self.percentiles) or self.budget is not None
 
     def __str__(self) -> str:
-        """As `--slo` takes it."""
+        """The SLO in the form that `--slo` accepts."""
         lines = [] if self.success is None else [f"success={percent(self.success)}"]
-        lines += [f"p{rank:g}={written(limit)}" for rank, limit in self.percentiles.items()]
-        lines += [] if self.budget is None else [f"budget={written(self.budget)}"]
+        lines += [f"p{rank:g}={exact_duration(limit)}" for rank, limit in self.percentiles.items()]
+        lines += [] if self.budget is None else [f"budget={exact_duration(self.budget)}"]
         return ",".join(lines)
 
 
 def parse_slo(text: str, place: str = "--slo") -> Slo:
-    """Read such as "success=99%,p70=200ms,p95=2s"."""
+    """Read a text such as "success=99%,p70=200ms,p95=2s"."""
     table: dict[str, str] = {}
     for line in filter(str.strip, text.split(",")):
         key, equals, value = (part.strip() for part in line.partition("="))
         if not equals:
-            raise ConfigError(f"{place}: {line!r:.60} lacks an '='. Write: success=99%,p95=300ms")
+            raise ConfigError(f"{place}: {line!r:.60} has no '='. Write: success=99%,p95=300ms")
         if key in table:
             raise ConfigError(f"{place} gives {key!r:.60} twice.")
         table[key] = value
     if not table:
-        raise ConfigError(f"{place} is empty. Write such as: success=99%,p95=300ms")
+        raise ConfigError(f"{place} is empty. For example, write: success=99%,p95=300ms")
     return build_slo(table, place)
 
 
 def parse_timeouts(text: str, place: str = "--timeouts") -> tuple[float, ...]:
-    """Read such as "50ms,1100ms"."""
+    """Read a text such as "50ms,1100ms"."""
     rungs = tuple(read_time(rung, place, zero=False) for rung in text.split(",") if rung.strip())
     if not rungs:
-        raise ConfigError(f"{place} is empty. Write such as: 50ms,1100ms")
+        raise ConfigError(f"{place} is empty. For example, write: 50ms,1100ms")
     return rungs
 
 
@@ -97,7 +97,7 @@ def _rank(digits: str, place: str) -> float:
     if digits.startswith("99") and digits[2:].isdigit():
         digits = f"99.{digits[2:]}"  # p999 is the usual name of p99.9.
     if not 0 < float(digits) <= 100:
-        raise ConfigError(f"{place} p{digits} is no percentile: they lie above p0, up to p100.")
+        raise ConfigError(f"{place} p{digits} must be above p0, and at most p100.")
     return float(digits)
 
 
@@ -114,7 +114,7 @@ def read_share(value: object, name: str) -> float:
         if 1 < value <= 100:
             remedy = f'For {value:g}%, write {value / 100:g} or "{value:g}%".'
             raise ConfigError(f"{name} = {value:g} is over 1. {remedy}")
-    raise ConfigError(f'{name} = {value!r:.60} must lie from 0 to 1, such as 0.1 or "10%".')
+    raise ConfigError(f'{name} = {value!r:.60} must be from 0 to 1, such as 0.1 or "10%".')
 
 
 def read_time(value: object, name: str, *, zero: bool = True) -> float:
@@ -126,15 +126,15 @@ def read_time(value: object, name: str, *, zero: bool = True) -> float:
     return seconds
 
 
-def written(seconds: float) -> str:
-    """A duration as a file or a flag takes it, with nothing rounded away: "1100ms", "2s"."""
+def exact_duration(seconds: float) -> str:
+    """A duration in the form that files and options accept, not rounded: "1100ms" or "2s"."""
     if seconds >= 1 and math.isclose(seconds, round(seconds), abs_tol=1e-9, rel_tol=0):
         return f"{round(seconds)}s"
     return f"{seconds * 1000:.6f}".rstrip("0").rstrip(".") + "ms"
 
 
 def percent(share: float) -> str:
-    """Such as "99.675%". Only certainty reads as 100%."""
+    """Such as "99.675%". A share just under 1 gets more digits, so that it is not 100%."""
     digits = 3
     while digits < 9 and 0 < (1 - share) * 100 < 10.0 ** (1 - digits):
         digits += 1

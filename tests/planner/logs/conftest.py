@@ -1,6 +1,6 @@
 import pytest
 
-from onbudget.planner.logs.parsing.log_file import Reading
+from onbudget.planner.logs.parsing.log_file import ReadOptions
 from onbudget.planner.logs.traffic import read_traffic
 
 
@@ -11,6 +11,6 @@ def read(tmp_path):
     def read(content, **options):
         path = tmp_path / "data"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_traffic([str(path)], Reading(**options))
+        return read_traffic([str(path)], ReadOptions(**options))
 
     return read

@@ -11,8 +11,8 @@ import pytest
 
 from onbudget.cli.main import main
 from tests.planner.logs.samples import SAMPLES
-from tests.planner.logs.test_readers import HISTOGRAM
-from tests.planner.logs.worlds import WORLDS, as_csv, attempts_in
+from tests.planner.logs.simulated import SCENARIOS, as_csv, attempts_in
+from tests.planner.logs.test_formats import HISTOGRAM
 
 SLO = "success=99%,p70=200ms,p95=2s"
 HOSTILE = "<script>alert(1)</script> [bold red]x[/] \x1b[2J {{7*7}}"
@@ -35,8 +35,8 @@ def plan(tmp_path, monkeypatch, capsys):
     return plan
 
 
-def test_json_has_the_cautious_reading_with_the_hopeful_one_beside_it(plan):
-    status, output = plan(as_csv(attempts_in(WORLDS["mixed"], 4000, 1)), "--slo", SLO, "--json")
+def test_json_has_the_cautious_and_the_hopeful_estimate(plan):
+    status, output = plan(as_csv(attempts_in(SCENARIOS["mixed"], 4000, 1)), "--slo", SLO, "--json")
     result = json.loads(output)
     assert (status, result["feasible"], result["hedge"]) == (1, False, True)
     assert result["percentiles_ms"]["70"] > 1000 - 1 > result["hopeful"]["percentiles_ms"]["70"]
@@ -50,21 +50,21 @@ def test_json_has_the_cautious_reading_with_the_hopeful_one_beside_it(plan):
 
 
 def test_with_evidence_it_exits_0_and_gives_lines_to_paste(plan):
-    status, output = plan(as_csv(attempts_in(WORLDS["mixed"], 12_000, 4)), "--slo", SLO)
+    status, output = plan(as_csv(attempts_in(SCENARIOS["mixed"], 12_000, 4)), "--slo", SLO)
     assert status == 0
     assert "9,000 attempts repeat" in output
     assert "onbudget.Policy(timeouts=[0.06, " in output
 
 
-def test_too_few_rows_and_skipped_lines_are_said_plainly(plan):
+def test_too_few_rows_and_skipped_lines_are_reported(plan):
     status, output = plan("latency_ms\n" + "20\n" * 200 + "n/a\n", "--slo", "success=99.9%")
     assert status == 1
-    assert "200 calls cannot vouch for this SLO. It takes 2,997" in output
+    assert "200 calls cannot prove this SLO. It takes 2,997" in output
     assert "Skipped 1: with no duration" in output
 
 
-def test_with_no_slo_it_shows_what_load_would_buy(plan):
-    log = as_csv(attempts_in(WORLDS["transient"], 4000, 4))
+def test_with_no_slo_it_shows_what_a_hedge_gives(plan):
+    log = as_csv(attempts_in(SCENARIOS["transient"], 4000, 4))
     status, output = plan(log, "--json")
     steps = json.loads(output)["trade_off"]
     assert status == 0
@@ -103,12 +103,12 @@ def test_one_route(plan, route, longest):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--route", "/items/1"], "fits 2 routes"),
+        (["--route", "/items/1"], "matches 2 routes"),
         (["--route", "/none"], "'GET shop/cart'"),
         (["--html", "log"], "would overwrite"),
         (["--html", "no/such/folder.html"], "cannot be written"),
         (["missing.log"], "missing.log: cannot be read"),
-        (["world.toml"], "one scenario alone"),
+        (["shop.toml"], "one scenario alone"),
     ],
 )
 def test_bad_input_exits_2(plan, options, message):
@@ -138,9 +138,10 @@ def test_urls_stay_text_and_the_page_needs_nothing_else(plan, tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
     parser.feed((tmp_path / "page.html").read_text("utf-8"))
-    assert {shown, "rung 1: 50 ms", "Calls, before and after", "What load buys"} <= set(texts)
+    assert {shown, "rung 1: 50 ms", "Calls, before and after", "What a hedge gives"} <= set(texts)
     assert not {"script", "link", "img"} & {tag for tag, _ in tags}
-    assert all(each.get("xlink:href", "#").startswith("#") for _, each in tags)
+    links = [each["xlink:href"] for _, each in tags if "xlink:href" in each]
+    assert links and all(link.startswith("#") for link in links)
 
 
 def test_gzip_on_standard_input_with_a_progress_bar_on_the_terminal():

@@ -1,1 +1,1 @@
-"""Plan from measured traffic: what it shows, what it cannot show, and the ladder that follows."""
+"""Plan from measured traffic: what it shows, what it cannot show, and the ladder for it."""

@@ -1,4 +1,4 @@
-"""Sort rows into a few outcomes, from best to worst: answers, then failures, then silence."""
+"""Sort rows into a few bins, from best to worst: answers, then failures, then no answer."""
 
 from dataclasses import dataclass
 
@@ -6,18 +6,18 @@ import numpy as np
 
 from onbudget.planner.logs.parsing.row import ANSWERED, FAILED
 from onbudget.planner.logs.traffic import Rows
-from onbudget.planner.model import MORE_FAULTS, SLACK, Ending, Floats, Ints, Kind
+from onbudget.planner.model import MORE_FAULTS, SLACK, Floats, Ints, Kind, Result
 from onbudget.planner.slo import LONGEST
 
 STEP = 0.02
 
 
 @dataclass(frozen=True, eq=False)
-class Bins:
-    """Each bin stands for the longest time in it, so that rounding never flatters.
+class LatencyBins:
+    """Each bin has the longest time of its rows, so that rounding never makes a plan look better.
 
-    The last is for rows that give only a lower bound. Nothing shows that they would ever have been
-    answered, so they are not.
+    The first `answers` bins are answers. The last is for rows that give only a lower bound.
+    Nothing shows that those would ever have been answered, so we assume that they would not.
     """
 
     seconds: Floats
@@ -30,13 +30,13 @@ class Bins:
 
     def kind(self, name: str, share: float, chances: Floats) -> Kind:
         kept = np.flatnonzero(chances[:-1] > 1e-9)
-        endings = np.where(kept < self.answers, Ending.GOOD, Ending.RETRIED)
-        # What is too rare to keep is shared out, or it would read as silence.
+        results = np.where(kept < self.answers, Result.SUCCESS, Result.RETRYABLE)
+        # Outcomes that are too rare to keep are shared out, or they would count as unanswered.
         total = chances[kept].sum() + chances[-1] * (chances[-1] > 1e-9)
-        return Kind(name, share, self.seconds[kept], chances[kept] / total, endings)
+        return Kind(name, share, self.seconds[kept], chances[kept] / total, results)
 
-    def faultier(self, chances: Floats) -> Floats:
-        """With failures and stalls, which take over twice the median, 10% more frequent."""
+    def with_more_faults(self, chances: Floats) -> Floats:
+        """Make failures and stalls (over twice the median) 10% more frequent."""
         median = self.seconds[chances.cumsum().searchsorted(0.5)]
         faults = (self.seconds > 2 * median + SLACK) | (np.arange(len(self)) >= self.answers)
         if not 0 < (rate := chances[faults].sum()) < 1 / MORE_FAULTS:
@@ -44,7 +44,7 @@ class Bins:
         return chances * np.where(faults, MORE_FAULTS, (1 - rate * MORE_FAULTS) / (1 - rate))
 
 
-def bins_of(rows: Rows, most: int) -> Bins:
+def bin_rows(rows: Rows, most: int) -> LatencyBins:
     seconds = rows["ms"] / 1000
     of_row = np.full(len(rows), -1, np.int64)
     tops: list[Floats] = []
@@ -56,11 +56,11 @@ def bins_of(rows: Rows, most: int) -> Bins:
     times = np.concatenate([*tops, [np.inf]])
     exact = bool(((times[of_row] == seconds) | (of_row < 0)).all())
     of_row[of_row < 0] = len(times) - 1
-    return Bins(times, len(tops[0]), of_row, exact)
+    return LatencyBins(times, len(tops[0]), of_row, exact)
 
 
 def _merged(seconds: Floats, weights: Floats, most: int) -> tuple[Floats, Ints]:
-    """Cells 2% wide, joined where that costs least. The tail counts for more than its share."""
+    """Start with cells 2% wide, and merge those that lose least. The tail gets extra weight."""
     cell = (np.log1p(seconds * 10_000) / np.log1p(STEP)).astype(np.int64)
     mass = np.bincount(cell, weights)
     top = np.zeros(len(mass))

@@ -1,9 +1,9 @@
-"""From the repeats of requests, the kinds of request that there must be.
+"""Fit a mixture of kinds of request to the repeats in a log, by expectation-maximization.
 
-There is one kind for each bin: the requests that never do better than it. Expectation-maximisation
-finds each kind's share and its chances of doing worse. It starts from "all is sticky", and moves
-only as far as the repeats push it. Pairs cannot tell a few hopeless requests from many unlucky
-ones, and these kinds take the first, which is the worse for a third attempt.
+There is one kind for each bin: the requests that never do better than that bin. The fit finds each
+kind's share, and its chances of doing worse. It starts from "all slowness is sticky", and moves
+only as far as the repeats require. With only pairs of attempts, a few hopeless requests look the
+same as many unlucky ones. The fit assumes the first, which is worse for a third attempt.
 """
 
 from dataclasses import dataclass
@@ -11,30 +11,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from onbudget.planner.confidence import Z2, upper_bound
-from onbudget.planner.logs.binning import Bins
+from onbudget.planner.logs.binning import LatencyBins
 from onbudget.planner.model import Floats, Ints
 
 SAMPLE = 2000
-"""About how many requests stand for all in the fit."""
+"""About how many requests are sampled for the fit."""
 ROUNDS = 150
 TINY = 1e-300
 
 
 @dataclass(frozen=True)
 class _Groups:
-    """A line for each request that stands for others like it."""
+    """A row for each sampled request. `requests` and `rows` count those that it represents."""
 
     seen: Floats
     """How often it ended in each bin."""
     outlasted: Floats
-    """How often it was given up with this bin's time the first that it had not reached."""
+    """How often it was abandoned, by the first bin whose time it had not reached."""
     best: Ints
     requests: Floats
     rows: Floats
 
 
-def fit(bins: Bins, group: Ints, ended: Ints, waited: Floats | None) -> tuple[Floats, Floats]:
-    """The share of each kind and bin: cautiously, and as is likeliest.
+def fit(
+    bins: LatencyBins, group: Ints, ended: Ints, waited: Floats | None
+) -> tuple[Floats, Floats]:
+    """The share of each kind and bin: a cautious estimate, and the most likely one.
 
     `group` numbers the requests from 0, with one entry for each row. If the rows are the attempts
     of calls, `waited` has their seconds, and those in the last bin are taken as lower bounds.
@@ -47,26 +49,32 @@ def fit(bins: Bins, group: Ints, ended: Ints, waited: Floats | None) -> tuple[Fl
     shares = np.bincount(groups.best, groups.requests, len(bins)).astype(float) + 1e-3
     sizes = groups.seen.sum(axis=1)
     if waited is None and groups.rows[sizes >= 4].sum() > groups.rows.sum() / 2:
-        # Longer runs can show requests that are quick at best, but more often slow than others.
+        # Many repeats can show requests that are quick at best, but slow more often than others.
         tails = leak[np.unique((leak[0].cumsum()).searchsorted([0.0, 0.6, 0.85, 0.95, 0.99]))]
         chances = np.vstack([chances, tails / tails.sum(axis=1, keepdims=True) + leak[0]])
         shares = np.append(shares, np.full(len(tails), shares.sum() / 1000))
     chances /= chances.sum(axis=1, keepdims=True)
 
     weights = groups.rows if waited is None else groups.requests
-    likely, shares, chances = _maximise(bins, groups, groups.requests, weights, shares, chances)
-    tilt = _tilt(groups, len(bins))
-    # The doubt is about requests not seen, and those are of ordinary size, not the busiest.
-    doubt = np.minimum(weights, groups.requests * np.median(weights / groups.requests))
+    likely, shares, chances = _maximize(bins, groups, groups.requests, weights, shares, chances)
+    boost = _cautious_weights(groups, len(bins))
+    # We are uncertain about requests that were not seen, and those are not the busiest ones.
+    uncertain = np.minimum(weights, groups.requests * np.median(weights / groups.requests))
     shares += shares.sum() * 1e-4
     chances[: len(bins)] += 1e-3 * np.eye(len(bins))
-    cautious, _, _ = _maximise(
-        bins, groups, groups.requests * tilt, weights + (tilt - 1) * doubt, shares, chances, Z2
+    cautious, _, _ = _maximize(
+        bins,
+        groups,
+        groups.requests * boost,
+        weights + (boost - 1) * uncertain,
+        shares,
+        chances,
+        Z2,
     )
     return cautious, likely
 
 
-def _tilt(groups: _Groups, bins: int) -> Floats:
+def _cautious_weights(groups: _Groups, bins: int) -> Floats:
     """Weights that raise the share of requests that never beat each bin to its upper bound."""
     counts = np.bincount(groups.best, groups.requests, bins)
     filled = np.flatnonzero(counts)
@@ -76,8 +84,8 @@ def _tilt(groups: _Groups, bins: int) -> Floats:
     return factors[groups.best]
 
 
-def _maximise(
-    bins: Bins,
+def _maximize(
+    bins: LatencyBins,
     groups: _Groups,
     counts: Floats,
     weights: Floats,
@@ -85,17 +93,19 @@ def _maximise(
     chances: Floats,
     unanswered: float = 0,
 ) -> tuple[Floats, Floats, Floats]:
-    """`unanswered` is a number of attempts, beyond those seen, that are taken never to end. Without
-    it, the two or three stalls that were waited out would speak for all that were given up."""
+    """`unanswered` is a number of extra attempts that we assume never end. Without them, two or
+    three stalls that did finish would decide the result for all the abandoned attempts."""
     later = (bins.seconds[:, None] >= bins.seconds).astype(float)
-    tallies = np.hstack([groups.seen, groups.outlasted]) if groups.outlasted.any() else groups.seen
+    observations = (
+        np.hstack([groups.seen, groups.outlasted]) if groups.outlasted.any() else groups.seen
+    )
     for _ in range(ROUNDS):
-        each = np.hstack([chances, chances @ later])[:, : tallies.shape[1]] + TINY
-        fits = tallies @ np.log(each).T + np.log(shares + TINY)
+        each = np.hstack([chances, chances @ later])[:, : observations.shape[1]] + TINY
+        fits = observations @ np.log(each).T + np.log(shares + TINY)
         belongs = np.exp(np.maximum(fits - fits.max(axis=1, keepdims=True), -200))
         belongs /= belongs.sum(axis=1, keepdims=True)
         shares = counts @ belongs
-        totals = (belongs * counts[:, None]).T @ tallies
+        totals = (belongs * counts[:, None]).T @ observations
         ended, unfinished = totals[:, : len(bins)], (totals / each)[:, len(bins) :]
         if unfinished.size:
             ended = ended + chances * (unfinished @ later.T)
@@ -106,8 +116,8 @@ def _maximise(
     return (weights @ belongs / weights.sum())[:, None] * chances, shares, chances
 
 
-def _sample(bins: Bins, group: Ints, ended: Ints, waited: Floats | None) -> _Groups:
-    """Requests alike in best, worst and size are sampled evenly, so that no rare sort is lost."""
+def _sample(bins: LatencyBins, group: Ints, ended: Ints, waited: Floats | None) -> _Groups:
+    """A sample that is stratified by best result, worst result and size, to keep rare cases."""
     sizes, never = np.bincount(group), len(bins) - 1
     column = ended
     if waited is not None:
@@ -117,23 +127,25 @@ def _sample(bins: Bins, group: Ints, ended: Ints, waited: Floats | None) -> _Gro
     best, worst = np.full(len(sizes), never), np.zeros(len(sizes), np.int64)
     np.minimum.at(best, group, ended)
     np.maximum.at(worst, group, column)
-    sort = (best * 2 * len(bins) + worst) * 64 + np.ceil(np.log2(sizes)).astype(np.int64)
-    order = np.lexsort((np.bincount(group, column**2) / sizes, sort))
-    _, first, of_sort, members = np.unique(
-        sort[order], return_index=True, return_inverse=True, return_counts=True
+    stratum = (best * 2 * len(bins) + worst) * 64 + np.ceil(np.log2(sizes)).astype(np.int64)
+    order = np.lexsort((np.bincount(group, column**2) / sizes, stratum))
+    _, first, of_stratum, members = np.unique(
+        stratum[order], return_index=True, return_inverse=True, return_counts=True
     )
-    share = np.maximum(members / len(sizes), np.bincount(of_sort, sizes[order]) / len(group))
+    share = np.maximum(members / len(sizes), np.bincount(of_stratum, sizes[order]) / len(group))
     places = np.minimum(np.ceil(share * SAMPLE), members).astype(np.int64)
-    stand_in = (places.cumsum() - places)[of_sort]
-    stand_in += (np.arange(len(order)) - first[of_sort]) * places[of_sort] // members[of_sort]
-    requests = np.bincount(stand_in)
+    representative = (places.cumsum() - places)[of_stratum]
+    representative += (
+        (np.arange(len(order)) - first[of_stratum]) * places[of_stratum] // members[of_stratum]
+    )
+    requests = np.bincount(representative)
     chosen = order[requests.cumsum() - (requests + 1) // 2]
 
-    line = np.full(len(sizes), -1)
-    line[chosen] = np.arange(len(chosen))
-    kept = line[group] >= 0
-    tallies = np.zeros((len(chosen), 2 * len(bins)))
-    np.add.at(tallies, (line[group[kept]], column[kept]), 1)
-    seen, outlasted = np.hsplit(tallies, 2)
-    rows = np.bincount(stand_in, sizes[order]).astype(float)
+    sample_row = np.full(len(sizes), -1)
+    sample_row[chosen] = np.arange(len(chosen))
+    kept = sample_row[group] >= 0
+    observations = np.zeros((len(chosen), 2 * len(bins)))
+    np.add.at(observations, (sample_row[group[kept]], column[kept]), 1)
+    seen, outlasted = np.hsplit(observations, 2)
+    rows = np.bincount(representative, sizes[order]).astype(float)
     return _Groups(seen, outlasted, best[chosen], requests.astype(float), rows)

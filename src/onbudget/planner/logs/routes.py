@@ -1,4 +1,4 @@
-"""Name the route of each request, and tell a URL that is one request from a label for many."""
+"""Find the route of each request, and whether its URL identifies one particular request."""
 
 import re
 from collections import Counter
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from onbudget.http.paths import fold_ids
-from onbudget.planner.logs.parsing.records import squash
+from onbudget.http.paths import OBVIOUS_ID, fold_ids
+from onbudget.planner.logs.parsing.records import normalize_name
 
 MAX_ROUTES = 2000
-MOST_NAMES = 200
-"""More than this under one path are ids that read as words, such as slugs."""
+MAX_NAMES = 200
+"""If one path has more names than this under it, they are ids made of words, such as slugs."""
 OTHERS = "(other routes)"
 UNNAMED = "(no route)"
 
@@ -20,59 +20,56 @@ _ORIGIN = re.compile(r"(?:[a-zA-Z]{2,8}:)?//(?:[^/]*@)?([^/]*)")
 _VERSION = re.compile(
     r"/(?:v\d[\d.]*+(?:(?:alpha|beta)\d*+)?|\d\.\d|20\d\d-\d\d(?:-\d\d)?|(?<=/api/)\d)(?=/[^\d])"
 )
-"""Of an API. Its digits are the same for every request, so they are no id."""
-# A quick pass over a whole batch, so that most URLs share a few shapes and `fold_ids` runs seldom.
-_PLAIN_IDS = re.compile(
-    rf"/(?<!//)(?!{_VERSION.pattern[1:]})"
-    r"(?:\d++(?=[/?\n])|[a-zA-Z_-]*+\d(?:\d\d|\d?[a-zA-Z])[^/?\n]*+)"
-)
+"""The version of an API. Its digits are the same for every request, so they identify none."""
+_OBVIOUS_IDS = re.compile(rf"/(?<!//)(?!{_VERSION.pattern[1:]})(?:{OBVIOUS_ID.pattern})")
 _ONE_REQUEST = re.compile(r"(?:https?:)?/(?!.*(?:[{*<]|/:|%7B))\S*")
-_PARTICULAR = re.compile(r"(?:(?:https?:)?//[^/]*+)?+.*?(?:\?|(?<!/v)\d)")
+_ID_OR_QUERY = re.compile(r"(?:(?:https?:)?//[^/]*+)?+.*?(?:\?|(?<!/v)\d)")
 
 
-class Shape(NamedTuple):
+class UrlInfo(NamedTuple):
     route: int
     method: str
     is_request: bool
-    """Not so a label or a template, nor a write, whose body may differ each time."""
-    vague: bool
+    """False for a label or a template, and for a write, whose body may differ each time."""
+    may_be_label: bool
 
 
-class Routes:
-    """Numbers the routes as they come."""
+class RouteIndex:
+    """Gives each route a number when it is first seen."""
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
         self._in_folder: Counter[tuple[str, str]] = Counter()
-        self._shape = lru_cache(maxsize=50_000)(self._new_shape)
+        self._cached_info = lru_cache(maxsize=50_000)(self._info)
 
-    def shapes(self, methods: Sequence[str], urls: Sequence[str]) -> list[Shape]:
+    def look_up(self, methods: Sequence[str], urls: Sequence[str]) -> list[UrlInfo]:
         text = "\n".join(urls)
         if text.count("\n") >= len(urls):
             text = "\n".join(url.replace("\n", " ") for url in urls)
-        folded = _PLAIN_IDS.sub("/0", _QUERY.sub("?", text) + "\n").split("\n")
-        return list(map(self._shape, methods, folded))
+        # One pass over the batch makes most URLs equal, so the cache answers for them.
+        folded = _OBVIOUS_IDS.sub("/0", _QUERY.sub("?", text) + "\n").split("\n")
+        return list(map(self._cached_info, methods, folded))
 
-    def _new_shape(self, method: str, url: str) -> Shape:
+    def _info(self, method: str, url: str) -> UrlInfo:
         folder, _, last = url.rpartition("/")
-        if last != "0" and self._in_folder[method, folder] > MOST_NAMES:
-            return self._shape(method, f"{folder}/0")
-        name = route_name(verb := squash(method).upper(), url)
+        if last != "0" and self._in_folder[method, folder] > MAX_NAMES:
+            return self._cached_info(method, f"{folder}/0")
+        name = route_name(verb := normalize_name(method).upper(), url)
         if name not in self.numbers and len(self.numbers) >= MAX_ROUTES:
             name = OTHERS
         elif name not in self.numbers and _ONE_REQUEST.match(folder):
             self._in_folder[method, folder] += 1
         is_request = verb in ("GET", "HEAD", "") and bool(_ONE_REQUEST.fullmatch(url))
-        return Shape(
-            self.numbers.setdefault(name, len(self.numbers)), verb, is_request, is_vague(url)
+        return UrlInfo(
+            self.numbers.setdefault(name, len(self.numbers)), verb, is_request, may_be_label(url)
         )
 
     def final_names(self) -> list[str]:
-        """By number. Those that were named before their folder proved to hold ids are folded."""
+        """The name for each number. Early slugs are folded now that they are known to be ids."""
         crowded = {
-            route_name(squash(method).upper(), f"{folder}/0")
+            route_name(normalize_name(method).upper(), f"{folder}/0")
             for (method, folder), count in self._in_folder.items()
-            if count > MOST_NAMES
+            if count > MAX_NAMES
         }
         folded = (name.rpartition("/")[0] + "/{id}" for name in self.numbers)
         return [
@@ -86,18 +83,10 @@ def route_name(method: str, url: str) -> str:
     if origin := _ORIGIN.match(url):
         host, url = re.sub(r":(80|443)$", "", origin[1]), url[origin.end() :] or "/"
     name = f"{method[:16]} {host}{fold_ids(url) if url.startswith('/') else url}"
-    return printable(name.strip()[:200]) or UNNAMED
+    # Control characters are escaped, so that they cannot affect a terminal.
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name.strip()[:200]) or UNNAMED
 
 
-def printable(text: str) -> str:
-    """Control codes are spelt out, so that they cannot act on a terminal."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
-
-
-def is_vague(url: str) -> bool:
-    """Whether it holds neither an id nor a query. /cart is a different request for every user."""
-    return not _PARTICULAR.match(_VERSION.sub("", url))
+def may_be_label(url: str) -> bool:
+    """Whether it has no id and no query. /cart, for example, differs for every user."""
+    return not _ID_OR_QUERY.match(_VERSION.sub("", url))

@@ -1,8 +1,8 @@
-"""Latency files as columns of numbers, and the plain figures that they show."""
+"""Read logs into one array of requests, and summarize what they show."""
 
 import math
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
@@ -11,26 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import Reading, open_source
-from onbudget.planner.logs.parsing.records import listed
-from onbudget.planner.logs.parsing.row import CUT, FAILED, LEFT, UNITS, Row
-from onbudget.planner.logs.readers import attempts, prometheus
-from onbudget.planner.logs.readers.formats import reader_for
-from onbudget.planner.logs.routes import Routes, is_vague, route_name
+from onbudget.planner.logs.formats.registry import ATTEMPT_LOG, HISTOGRAM, detect_format
+from onbudget.planner.logs.parsing.log_file import ReadOptions, open_log
+from onbudget.planner.logs.parsing.records import quote_names
+from onbudget.planner.logs.parsing.row import ABANDONED, CUT, FAILED, Row
+from onbudget.planner.logs.parsing.units import UNITS
+from onbudget.planner.logs.routes import RouteIndex, may_be_label, route_name
+from onbudget.planner.model import Mask
 
 MAX_ROWS = 50_000_000
 LONGEST_MS = 30 * 86_400_000
-"""Past this a number is no duration. Most likely it is a time of day, or in another unit."""
+"""A larger number is not a duration. It is probably a timestamp, or in another unit."""
 
 ROW = np.dtype(
     [
         ("ms", "f8"),
         ("time", "f8"),
-        ("key", "i8"),  # Zero if nothing ties the row to others.
+        ("key", "i8"),  # Repeats of one request share it. Zero if it is not known.
         ("weight", "f8"),
         ("route", "i2"),
         ("outcome", "i1"),
-        ("vague", "?"),  # Its key may be a label.
+        ("may_be_label", "?"),  # Many different requests may share its key.
     ]
 )
 Rows: TypeAlias = NDArray[Any]
@@ -48,7 +49,10 @@ class Observed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
-    """A row with no duration is kept only if it failed: leaving it out would flatter the plan."""
+    """The requests that were read. `skipped` counts the other lines, by reason.
+
+    A row with no duration is kept only if it failed. Without it the plan would look too good.
+    """
 
     rows: Rows
     routes: Sequence[str]
@@ -57,13 +61,13 @@ class Traffic:
 
     @property
     def is_histogram(self) -> bool:
-        return prometheus.NAME in self.formats
+        return HISTOGRAM.name in self.formats
 
     @property
     def is_attempt_log(self) -> bool:
-        return attempts.NAME in self.formats
+        return ATTEMPT_LOG.name in self.formats
 
-    def observed(self, chosen: NDArray[np.bool_] | bool = True) -> Observed:
+    def observed(self, chosen: Mask | bool = True) -> Observed:
         timed = chosen & ~np.isnan(self.rows["ms"])
         ms, weight, outcome = (self.rows[name][timed] for name in ("ms", "weight", "outcome"))
         counts = round(weight.sum()), round(weight[(outcome == FAILED) | (outcome == CUT)].sum())
@@ -86,7 +90,7 @@ class Traffic:
         return {name: self.observed(route == self.routes.index(name)) for name in names}
 
     def on_route(self, wanted: str) -> "Traffic":
-        """`wanted` is a route as we list it, or any URL of it. Method and host may be left out."""
+        """`wanted` is a route as we list it, or any of its URLs. Method and host are optional."""
         first, _, rest = wanted.strip().partition(" ")
         method, url = (first, rest) if rest and first.isalpha() else ("", wanted)
         method, target = method.upper(), route_name("", url)
@@ -99,8 +103,8 @@ class Traffic:
         found = [wanted] if wanted in names else list(filter(fits, names))
         if len(found) != 1:
             raise ConfigError(
-                f"--route {wanted!r:.100} fits {len(found) or 'no'} routes. "
-                f"Give one of {listed(found or names, 220)}."
+                f"--route {wanted!r:.100} matches {len(found) or 'no'} routes. "
+                f"Give one of {quote_names(found or names, 220)}."
             )
         rows = self.rows[self.rows["route"] == self.routes.index(found[0])]
         if np.isnan(rows["ms"]).all():
@@ -108,37 +112,38 @@ class Traffic:
         return replace(self, rows=rows)
 
 
-def read_traffic(paths: Sequence[str], reading: Reading | None = None) -> Traffic:
-    reading = reading or Reading()
-    if reading.unit not in (None, *UNITS):
-        raise ConfigError(f"--unit {reading.unit!r:.60} is not one of ns, us, ms and s.")
-    # An array grows in place, where joining batches would need twice the memory.
-    packed, routes = array("b"), Routes()
+def read_traffic(paths: Sequence[str], options: ReadOptions) -> Traffic:
+    if options.unit not in (None, *UNITS):
+        raise ConfigError(f"--unit {options.unit!r:.60} is not one of ns, us, ms and s.")
+    # An array grows in place. Joining batches would need twice the memory.
+    packed, routes = array("b"), RouteIndex()
     formats: dict[str, None] = {}
     for path in paths:
-        with open_source(path, reading) as source:
-            if not source.first_lines and not any(line.strip() for line in source.lines()):
+        with open_log(path, options) as file:
+            if not file.first_lines and not any(line.strip() for line in file.lines()):
                 if len(paths) == 1:
                     raise ConfigError("it is empty.")
-                source.skip("empty files")  # As a log is, just after it was rotated.
+                file.skip("empty files")  # A log is empty just after it was rotated.
                 continue
-            reader = reader_for(source)
-            formats[reader.NAME] = None
-            for batch in _batches(reader.rows(source)):
-                packed.frombytes(_pack(batch, routes, reading).tobytes())
+            found = detect_format(file)
+            formats[found.name] = None
+            requests = found.read(file)
+            # A batch is small enough to be freed before the garbage collector looks at it.
+            while batch := list(islice(requests, 512)):
+                packed.frombytes(_pack(batch, routes, options).tobytes())
                 if len(packed) > MAX_ROWS * ROW.itemsize:
-                    raise ConfigError(f"that makes over the limit of {MAX_ROWS:,} requests.")
-    skipped = {why: count for why, count in reading.skipped.most_common() if count}
+                    raise ConfigError(f"the files are over the limit of {MAX_ROWS:,} requests.")
+    skipped = {why: count for why, count in options.skipped.most_common() if count}
     rows, names = np.frombuffer(packed, ROW), routes.final_names()
     rows["route"] = np.array(list(map(names.index, names)), np.int16)[rows["route"]]
     traffic = Traffic(rows, names, list(formats), skipped)
-    _check(traffic, reading, ", ".join(paths[:3]))
+    _check(traffic, options, ", ".join(paths[:3]))
     if not (traffic.is_histogram or traffic.is_attempt_log):
-        _mark_cut_off(traffic.rows)
+        _mark_unlabeled_timeouts(traffic.rows)
     return traffic
 
 
-def _check(traffic: Traffic, reading: Reading, names: str) -> None:
+def _check(traffic: Traffic, options: ReadOptions, names: str) -> None:
     formats = " and ".join(traffic.formats) or "empty"
     if np.isnan(traffic.rows["ms"]).all():
         skipped = "".join(f" Skipped: {n:,} {why}." for why, n in traffic.skipped.items())
@@ -147,55 +152,47 @@ def _check(traffic: Traffic, reading: Reading, names: str) -> None:
             "Add how long each request took to the log's format."
         )
     if len(traffic.formats) > 1 and (traffic.is_histogram or traffic.is_attempt_log):
-        raise ConfigError(
-            f"These files are of kinds that do not add up: {formats}. Plan each alone."
-        )
+        raise ConfigError(f"These formats cannot be combined: {formats}. Plan from each alone.")
     for option in ("column", "unit"):
-        if getattr(reading, option) and option not in reading.used:
-            raise ConfigError(f"--{option} does not apply: the format ({formats}) fixes it.")
-    if reading.key and not traffic.rows["key"].any():
-        raise ConfigError(f"--key {reading.key}: no request has such a field ({formats}).")
+        if getattr(options, option) and option not in options.used:
+            raise ConfigError(f"--{option} does not apply: the format ({formats}) sets it.")
+    if options.key and not traffic.rows["key"].any():
+        raise ConfigError(f"--key {options.key}: no request has such a field ({formats}).")
 
 
-def _mark_cut_off(rows: Rows) -> None:
-    """A timeout that the log does not name still shows, as a pile of rows at the longest time."""
+def _mark_unlabeled_timeouts(rows: Rows) -> None:
+    """A timeout that the log does not label still shows, as a spike at the longest duration."""
     ms, outcome = rows["ms"], rows["outcome"]
     longest = np.nanmax(ms)
-    pile = ms >= 0.98 * longest
-    if longest < 50 or not 10 <= pile.sum() < len(rows) / 2:
+    spike = ms >= 0.98 * longest
+    if longest < 50 or not 10 <= spike.sum() < len(rows) / 2:
         return
-    if (outcome[pile] == FAILED).mean() > 0.5:
-        outcome[pile & (outcome == FAILED)] = CUT
-    # With no sign of failure, the pile must stand where a spread of times breaks off.
-    elif not outcome.any() and len(np.unique(shoulder := ms[~pile & (ms > 0.8 * longest)])) > 2:
-        outcome[pile & (pile.sum() > len(shoulder))] = LEFT
+    if (outcome[spike] == FAILED).mean() > 0.5:
+        outcome[spike & (outcome == FAILED)] = CUT
+    # If nothing failed, the spike counts only where a continuous range of durations ends.
+    elif not outcome.any() and len(np.unique(just_below := ms[~spike & (ms > 0.8 * longest)])) > 2:
+        outcome[spike & (spike.sum() > len(just_below))] = ABANDONED
 
 
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    # Few enough that they are freed before the garbage collector looks at them.
-    while batch := list(islice(rows, 512)):
-        yield batch
-
-
-def _pack(batch: list[Row], routes: Routes, reading: Reading) -> Rows:
+def _pack(batch: list[Row], routes: RouteIndex, options: ReadOptions) -> Rows:
     ms, outcomes, times, methods, urls, keys, weights = zip(*batch, strict=True)
     rows = np.zeros(len(batch), ROW)
     rows["ms"], rows["outcome"], rows["time"], rows["weight"] = ms, outcomes, times, weights
-    rows["route"], methods, is_request, vague = zip(*routes.shapes(methods, urls), strict=True)
-    if reading.key and reading.key != "url":
-        rows["key"], rows["vague"] = list(map(_hash, keys)), list(map(is_vague, keys))
-    elif not reading.key and any(keys):  # The reader knows which rows are one request.
+    rows["route"], methods, is_request, labels = zip(*routes.look_up(methods, urls), strict=True)
+    if options.key and options.key != "url":
+        rows["key"], rows["may_be_label"] = list(map(_hash, keys)), list(map(may_be_label, keys))
+    elif not options.key and any(keys):  # The reader knows which rows are one request.
         rows["key"] = list(map(_hash, keys))
     else:
         rows["key"] = list(map(hash, zip(methods, urls, strict=True)))
-        # `--key url` is the user's word that each URL is one request, whatever it looks like.
-        rows["key"] *= [bool(url.strip()) for url in urls] if reading.key else is_request
-        rows["vague"] = False if reading.key else vague
+        # `--key url` says that each URL is one request, whatever it looks like.
+        rows["key"] *= [bool(url.strip()) for url in urls] if options.key else is_request
+        rows["may_be_label"] = False if options.key else labels
     untimed = ~((rows["ms"] >= 0) & (rows["ms"] <= LONGEST_MS))
     failed = (rows["outcome"] == FAILED) | (rows["outcome"] == CUT)
     rows["ms"][untimed] = math.nan
-    reading.skipped["with no duration"] += int((untimed & ~failed).sum())
-    reading.skipped["failed with no duration (planned as lost)"] += int((untimed & failed).sum())
+    options.skipped["with no duration"] += int((untimed & ~failed).sum())
+    options.skipped["failed with no duration (planned as lost)"] += int((untimed & failed).sum())
     return rows.compress(~untimed | failed)
 
 

@@ -1,7 +1,8 @@
-"""Advice as pictures. Nothing from the log but numbers is drawn."""
+"""The charts for a plan from a log. They show only numbers from the log, and none of its text."""
 
 import io
 from collections.abc import Iterator
+from operator import itemgetter
 
 import matplotlib
 import numpy as np
@@ -13,7 +14,7 @@ from onbudget.durations import format_duration
 from onbudget.planner.confidence import trials_needed
 from onbudget.planner.evaluation import evaluate
 from onbudget.planner.logs.parsing.row import ANSWERED
-from onbudget.planner.logs.planning import Advice
+from onbudget.planner.logs.planning import LogPlan
 from onbudget.planner.slo import Slo
 
 BEFORE, CAUTIOUS, HOPEFUL, RUNG, BAD = "#8a94a3", "#1d5fd1", "#14966b", "#b45309", "#d23f3f"
@@ -33,22 +34,19 @@ _STYLE = {
 }
 
 
-def picture(advice: Advice, *, with_trade_off: bool = True) -> str:
+def draw_charts(result: LogPlan) -> str:
     """An SVG document."""
-    charts = [
-        _distribution,
-        *[_before_and_after] * bool(advice.plan),
-        *[_trade_off] * with_trade_off,
-    ]
+    charts = [_distribution]
+    if result.plan:
+        charts.append(_before_and_after)
+    if len(result.trade_off) > 1:
+        charts.append(_trade_off)
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((8, 2.7 * len(charts)), layout="constrained")
         for place, draw in enumerate(charts, 1):
-            draw(figure.add_subplot(len(charts), 1, place), advice)
-        figure.savefig(
-            svg := io.StringIO(),
-            format="svg",
-            metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
-        )
+            draw(figure.add_subplot(len(charts), 1, place), result)
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(svg := io.StringIO(), format="svg", metadata=no_metadata)
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
@@ -62,45 +60,35 @@ def _time_axis(axes: Axes, which: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def _rungs(advice: Advice) -> Iterator[tuple[float, str]]:
-    for rung in dict.fromkeys(timeouts := advice.plan.timeouts if advice.plan else ()):
+def _rungs(result: LogPlan) -> Iterator[tuple[float, str]]:
+    for rung in dict.fromkeys(timeouts := result.plan.timeouts if result.plan else ()):
         numbers = ", ".join(str(n) for n, each in enumerate(timeouts, 1) if each == rung)
         yield rung, f"rung {numbers}: {format_duration(rung)}"
 
 
-def _distribution(axes: Axes, advice: Advice) -> None:
-    rows = advice.traffic.rows
-    seconds, rungs = np.maximum(rows["ms"] / 1000, SHORTEST), sorted(_rungs(advice))
+def _distribution(axes: Axes, result: LogPlan) -> None:
+    rows = result.traffic.rows
+    seconds, rungs = np.maximum(rows["ms"] / 1000, SHORTEST), sorted(_rungs(result))
     edges = np.geomspace(
         np.nanmin(seconds) / 1.3, max([np.nanmax(seconds), *dict(rungs)]) * 1.3, 90
     )
     answered, below = rows["outcome"] == ANSWERED, np.zeros(len(edges) - 1)
-    for chosen, colour, label in (
+    for chosen, color, label in (
         (answered, BEFORE, "answered"),
         (~answered, BAD, "failed or cut off"),
     ):
         chosen = chosen & ~np.isnan(seconds)
         if chosen.any():
             top = below + np.histogram(seconds[chosen], edges, weights=rows["weight"][chosen])[0]
-            axes.stairs(top, edges, baseline=below, fill=True, color=colour, label=label)
+            axes.stairs(top, edges, baseline=below, fill=True, color=color, label=label)
             below = top
-    across = axes.get_xaxis_transform()
+    box = {"facecolor": "white", "edgecolor": RUNG, "pad": 2}
     for place, (rung, label) in enumerate(rungs):
         axes.axvline(rung, color=RUNG, linewidth=1.4)
-        box = {"facecolor": "white", "edgecolor": RUNG, "pad": 2}
         side = "right" if rung**2 > edges[0] * edges[-1] else "left"
-        axes.text(
-            rung,
-            0.94 - 0.13 * place,
-            label,
-            transform=across,
-            color=RUNG,
-            bbox=box,
-            ha=side,
-            va="center",
-            zorder=5,
-        )
-    # By its root, so that a tail of one in a thousand can still be seen.
+        text = axes.text(rung, 0.94 - 0.13 * place, label, color=RUNG, ha=side, va="center")
+        text.set(transform=axes.get_xaxis_transform(), bbox=box, zorder=5)
+    # A square-root scale keeps a tail of one in a thousand visible.
     axes.set_yscale("function", functions=(lambda n: np.sqrt(np.abs(n)), np.square))
     axes.set(
         title="How long attempts took", ylabel="requests (root scale)", ylim=(0, below.max() * 1.1)
@@ -110,29 +98,22 @@ def _distribution(axes: Axes, advice: Advice) -> None:
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2)
 
 
-def _before_and_after(axes: Axes, advice: Advice) -> None:
-    assert advice.plan
-    evidence, policy, wanted = advice.evidence, advice.plan.policy, advice.plan.slo.percentiles
+def _before_and_after(axes: Axes, result: LogPlan) -> None:
+    assert result.plan
+    evidence, policy, wanted = result.evidence, result.plan.policy, result.plan.slo.percentiles
     ranks = sorted(
         {*wanted, *(r for r in _RANKS if r <= 90 or trials_needed(r / 100) <= evidence.calls)}
         - {100}
     )
     every, slower = Slo(percentiles=dict.fromkeys(ranks, 1.0)), [100 - rank for rank in ranks]
-    for model, used, colour, style, label in (
-        (evidence.cautious, advice.steps[0].cautious.policy, BEFORE, "-", "one attempt"),
+    for model, used, color, style, label in (
+        (evidence.cautious, result.trade_off[0].cautious.policy, BEFORE, "-", "one attempt"),
         (evidence.cautious, policy, CAUTIOUS, "-", "cautious"),
         (evidence.hopeful, policy, HOPEFUL, "--", "hopeful"),
     ):
-        times = evaluate(model, used, every).percentiles
-        width = 4 if colour == BEFORE else 1.8
-        axes.plot(
-            slower,
-            [max(times[r], SHORTEST) for r in ranks],
-            style,
-            color=colour,
-            label=label,
-            linewidth=width,
-        )
+        times = itemgetter(*ranks)(evaluate(model, used, every).percentiles)
+        width = 4 if color == BEFORE else 1.8
+        axes.plot(slower, np.maximum(times, SHORTEST), style, c=color, label=label, lw=width)
     if limits := {100 - rank: limit for rank, limit in wanted.items() if rank < 100}:
         axes.plot(list(limits), list(limits.values()), "v", color=RUNG, label="SLO")
     ticks = [rank for rank in (50, 75, 90, 95, 99, 99.9) if rank <= ranks[-1]]
@@ -144,14 +125,15 @@ def _before_and_after(axes: Axes, advice: Advice) -> None:
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, columnspacing=1)
 
 
-def _trade_off(axes: Axes, advice: Advice) -> None:
-    load = [100 * (step.cautious.attempts_per_call - 1) for step in advice.steps]
-    for reading, colour in (("cautious", CAUTIOUS), ("hopeful", HOPEFUL)):
+def _trade_off(axes: Axes, result: LogPlan) -> None:
+    load = [100 * (step.cautious.attempts_per_call - 1) for step in result.trade_off]
+    for estimate, color in (("cautious", CAUTIOUS), ("hopeful", HOPEFUL)):
         for rank, style in ((99, "o-"), (95, "s:")):
             times = [
-                max(getattr(step, reading).percentiles[rank], SHORTEST) for step in advice.steps
+                max(getattr(step, estimate).percentiles[rank], SHORTEST)
+                for step in result.trade_off
             ]
-            axes.plot(load, times, style, color=colour, markersize=4, label=f"p{rank} {reading}")
-    axes.set(title="What load buys", xlabel="extra attempts from one hedge, % of calls")
+            axes.plot(load, times, style, color=color, markersize=4, label=f"p{rank} {estimate}")
+    axes.set(title="What a hedge gives", xlabel="extra attempts from one hedge, % of calls")
     _time_axis(axes, "y")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, columnspacing=1, fontsize=9)

@@ -1,4 +1,4 @@
-"""JSON of any size, a value at a time: one document, several in a row, or one on each line."""
+"""Stream JSON of any size: one document, several in a row, or one on each line."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import MIB, Source
+from onbudget.planner.logs.parsing.log_file import MIB, LogFile
 
 MAX_DEPTH = 200
-"""Chrome nests the stack of each request's initiator, a level for every await."""
+"""In a HAR file, Chrome nests a request's call stack one level deeper for every await."""
 MAX_VALUE = 64 * MIB
 
 _OPENS = re.compile(r'\s*(\{|\[\s*[\[{\]"])')
@@ -22,8 +22,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _TOO_DEEP = f"its JSON is nested over the limit of {MAX_DEPTH} levels."
 
 
-class _Feed:
-    """A file for ijson, which has no limits of its own."""
+class _LimitedReader:
+    """A file for ijson that limits the depth and size of values, which ijson does not do."""
 
     def __init__(self, chunks: Iterable[str]) -> None:
         self.chunks = iter(chunks)
@@ -52,30 +52,32 @@ class _Feed:
         return data
 
 
-def paths(source: Source) -> list[str]:
-    """The places in the start of a JSON text, such as "log.entries.item", in order."""
+def json_paths(file: LogFile) -> list[str]:
+    """The paths that occur at the start of a JSON text, such as "log.entries.item", in order."""
     found: dict[str, None] = {}
-    if _OPENS.match(source.head):
-        pieces = (source.head[at : at + 16384] for at in range(0, len(source.head), 16384))
+    if _OPENS.match(file.head):
+        pieces = (file.head[at : at + 16384] for at in range(0, len(file.head), 16384))
         with suppress(ijson.JSONError, UnicodeError):
-            for path, _, _ in islice(ijson.parse(_Feed(pieces), multiple_values=True), 20_000):
+            for path, _, _ in islice(
+                ijson.parse(_LimitedReader(pieces), multiple_values=True), 20_000
+            ):
                 found[path] = None
     return list(found)
 
 
-def values_at(source: Source, path: str) -> Iterator[dict[str, Any]]:
-    feed = _Feed(source.chunks())
+def values_at(file: LogFile, path: str) -> Iterator[dict[str, Any]]:
+    reader = _LimitedReader(file.chunks())
     try:
-        for value in ijson.items(feed, path, multiple_values=True):
-            feed.since_value = 0
+        for value in ijson.items(reader, path, multiple_values=True):
+            reader.since_value = 0
             if isinstance(value, dict):
                 yield value
             else:
-                source.skip("not a request")
+                file.skip("not a request")
     except (ijson.JSONError, UnicodeError) as error:
-        if not feed.ended:
+        if not reader.ended:
             raise ConfigError(f"not valid JSON: {' '.join(str(error).split())!r:.200}") from None
-        source.skip("cut short at the end of the file")
+        file.skip("cut short at the end of the file")
 
 
 def _object_in(line: str) -> dict[str, Any] | None:
@@ -88,41 +90,43 @@ def _object_in(line: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _record_path(source: Source) -> str | None:
+def _record_path(file: LogFile) -> str | None:
     """Where a document keeps its records, or `None` if there is one on each line."""
-    if not _OPENS.match(source.head) or _object_in(source.first_lines[0]) is not None:
+    if not _OPENS.match(file.head) or _object_in(file.first_lines[0]) is not None:
         return None
-    if source.head.lstrip().startswith("["):
+    if file.head.lstrip().startswith("["):
         return "item"
-    return None if any(map(_object_in, source.first_lines[1:3])) else ""
+    return None if any(map(_object_in, file.first_lines[1:3])) else ""
 
 
-def first_records(source: Source) -> list[dict[str, Any]]:
+def first_json_records(file: LogFile) -> list[dict[str, Any]]:
     """Empty if the text is not JSON."""
-    if (path := _record_path(source)) is None:
-        return [record for line in source.first_lines if (record := _object_in(line))]
+    if (path := _record_path(file)) is None:
+        return [record for line in file.first_lines if (record := _object_in(line))]
     found: list[Any] = []
     with suppress(ijson.JSONError, UnicodeError):
-        found.extend(islice(ijson.items(_Feed([source.head]), path, multiple_values=True), 2000))
+        found.extend(
+            islice(ijson.items(_LimitedReader([file.head]), path, multiple_values=True), 2000)
+        )
     return [record for record in found if isinstance(record, dict)]
 
 
-def records(source: Source, containing: str = "") -> Iterator[dict[str, Any]]:
-    """Each record. Lines without `containing` may be passed over unread."""
-    if (path := _record_path(source)) is not None:
-        yield from values_at(source, path)
+def json_records(file: LogFile, containing: str = "") -> Iterator[dict[str, Any]]:
+    """Each record. Lines without `containing` may be skipped without being parsed."""
+    if (path := _record_path(file)) is not None:
+        yield from values_at(file, path)
         return
-    for line in source.lines():
+    for line in file.lines():
         if containing not in line:
             continue
         if (record := _object_in(line)) is not None:
             yield record
         elif not line.isspace():
-            source.skip("not a JSON record")
+            file.skip("not a JSON record")
 
 
-def dig(value: Any, *keys: str) -> Any:
-    """What lies under `keys`, or "" if nothing does."""
+def get_nested(value: Any, *keys: str) -> Any:
+    """The value under `keys`, or "" if there is none."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return "" if value is None else value

@@ -1,4 +1,4 @@
-"""One input as text, within limits, and a count of what was skipped in it."""
+"""Open one log as text, enforce the limits on its size, and count the lines that are skipped."""
 
 import gzip
 import io
@@ -18,55 +18,56 @@ MIB = 1 << 20
 MAX_LINE = 8 * MIB
 MAX_UNPACKED = 16 << 30
 MAX_RATIO = 500
-"""Logs pack 5 to 50 times, and one line repeated some 300 times."""
+"""gzip makes a log 5 to 50 times smaller, and one repeated line about 300 times smaller."""
 
 
 @dataclass
-class Reading:
-    """The options of one run over several files, and what it has met so far."""
+class ReadOptions:
+    """The options for reading several files. It also records skipped lines and used options."""
 
     column: str | None = None
     unit: str | None = None
     key: str | None = None
-    progress: Callable[[int], object] = lambda size: None
+    progress: Callable[[int], object] | None = None
     skipped: Counter[str] = field(default_factory=Counter)
     used: set[str] = field(default_factory=set)
 
-    def option(self, name: str) -> str | None:
-        """An option, for a reader that honours it. One that none asks for is an error."""
+    def use(self, name: str) -> str | None:
+        """Get an option and mark it as used. It is an error to give one that no reader uses."""
         self.used.add(name)
         value: str | None = getattr(self, name)
         return value
 
 
 class _Counted(io.RawIOBase):
-    def __init__(self, file: IO[bytes], progress: Callable[[int], object]) -> None:
-        self.file, self.progress, self.size = file, progress, 0
+    def __init__(self, stream: IO[bytes], progress: Callable[[int], object] | None) -> None:
+        self.stream, self.progress, self.size = stream, progress, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self.file.read(len(buffer))
+        data = self.stream.read(len(buffer))
         buffer[: len(data)] = data
         self.size += len(data)
-        self.progress(len(data))
+        if self.progress:
+            self.progress(len(data))
         return len(data)
 
 
-class Source:
-    """`head` is the start of the text, by which readers know their format. The rest comes once."""
+class LogFile:
+    """`head` is the start of the text, for detecting the format. The rest can be read only once."""
 
-    def __init__(self, file: IO[bytes], reading: Reading) -> None:
-        self.reading = reading
-        self._raw = _Counted(file, reading.progress)
+    def __init__(self, file: IO[bytes], options: ReadOptions) -> None:
+        self.options = options
+        self._raw = _Counted(file, options.progress)
         buffered = io.BufferedReader(self._raw, 1 << 16)
         stream: Any = gzip.open(buffered) if buffered.peek(2)[:2] == b"\x1f\x8b" else buffered  # noqa: SIM115
         self._text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
         self.head = self._text.read(MIB)
 
     def skip(self, why: str, count: int = 1) -> None:
-        self.reading.skipped[why] += count
+        self.options.skipped[why] += count
 
     @cached_property
     def first_lines(self) -> list[str]:
@@ -99,7 +100,7 @@ class Source:
             yield rest
 
     def matches(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, ...]]:
-        """The groups of `pattern` in each line. A prefix, such as syslog's, does no harm."""
+        """The groups of `pattern` in each line. Lines may have a prefix, such as syslog's."""
         search = pattern.search
         for line in self.lines():
             if found := search(line):
@@ -109,14 +110,14 @@ class Source:
 
 
 @contextmanager
-def open_source(path: str, reading: Reading) -> Iterator[Source]:
-    """A file, packed or not, or "-" for standard input. Errors gain its name."""
+def open_log(path: str, options: ReadOptions) -> Iterator[LogFile]:
+    """Open a plain or gzip file, or "-" for standard input. Errors get the file's name."""
     name = "standard input" if path == "-" else path
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            yield Source(file, reading)
+            yield LogFile(file, options)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ConfigError(f"{name}: the gzip data is damaged or cut short: {error}.") from None
+        raise ConfigError(f"{name}: the gzip data is damaged or truncated: {error}.") from None
     except OSError as error:
         raise ConfigError(f"{name}: cannot be read: {error.strerror}.") from None
     except ConfigError as error:

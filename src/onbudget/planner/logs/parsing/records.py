@@ -1,4 +1,4 @@
-"""CSV and JSON records behind one face: named columns, a sample, and a stream of chosen cells."""
+"""One interface for CSV and JSON records: named columns, a sample, and a stream of cells."""
 
 import csv
 import re
@@ -12,12 +12,12 @@ from statistics import mode
 from typing import Any
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.json_stream import dig, first_records, records
-from onbudget.planner.logs.parsing.log_file import MAX_LINE, Source
+from onbudget.planner.logs.parsing.json_stream import first_json_records, get_nested, json_records
+from onbudget.planner.logs.parsing.log_file import MAX_LINE, LogFile
 
 MAX_COLUMNS = 2000
 
-_FIGURE = re.compile(r"\s*[-+]?\.?\d")
+_NUMBER = re.compile(r"\s*[-+]?\.?\d")
 _SUMMARIES = {
     spelling(word)
     for word in ("total", "totals", "grand total", "sum", "average", "mean", "aggregated")
@@ -26,30 +26,32 @@ _SUMMARIES = {
 
 
 @lru_cache(maxsize=256)
-def squash(name: str) -> str:
-    """Response Time, response_time and responseTime are one name."""
+def normalize_name(name: str) -> str:
+    """Make Response Time, response_time and responseTime the same name."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
-class Table:
+class Records:
     """A CSV file with no header has the columns "1", "2" and so on."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, file: LogFile) -> None:
+        self.file = file
         self._paths: dict[str, tuple[str, ...]] = {}
-        self._records = first_records(source)
+        self._json_sample = first_json_records(file)
         self._rows: list[list[str]] = []
         self.has_header, self.delimiter = True, ""
-        if self._records:
-            self._paths = {".".join(path): path for each in self._records for path in _leaves(each)}
+        if self._json_sample:
+            self._paths = {
+                ".".join(path): path for each in self._json_sample for path in _leaves(each)
+            }
             self.columns = list(self._paths)[:MAX_COLUMNS]
         else:
             self._find_header()
-        self._by_squashed = {squash(name): name for name in reversed(self.columns)}
+        self._by_normal_name = {normalize_name(name): name for name in reversed(self.columns)}
 
     def _find_header(self) -> None:
         csv.field_size_limit(MAX_LINE)
-        lines = self.source.first_lines
+        lines = self.file.first_lines
         self.delimiter = max(",;\t|", key=lambda mark: _layout(lines, mark)[0])
         _, at, width = _layout(lines, self.delimiter)
         rows = _parse(lines, self.delimiter, 2000)
@@ -60,68 +62,71 @@ class Table:
 
     def find(self, *names: str) -> str | None:
         """The first of `names` that is a column, as the file spells it."""
-        spelt = (
-            name if name in self.columns else self._by_squashed.get(squash(name)) for name in names
+        spellings = (
+            name if name in self.columns else self._by_normal_name.get(normalize_name(name))
+            for name in names
         )
-        return next(filter(None, spelt), None)
+        return next(filter(None, spellings), None)
 
     def has(self, *names: str) -> bool:
         return all(map(self.find, names))
 
     def chosen(self, option: str) -> str | None:
         """The column that `--column` or `--key` names."""
-        name = self.source.reading.option(option)
+        name = self.file.options.use(option)
         if name and not self.has(name):
             if option == "key" and name == "url":
                 return None
-            raise ConfigError(f"--{option} {name}: no such column. It has {listed(self.columns)}.")
+            raise ConfigError(
+                f"--{option} {name}: no such column. It has {quote_names(self.columns)}."
+            )
         return self.find(name) if name else None
 
     def sample(self, column: str) -> list[Any]:
-        """The first cells of a column, but for empty ones."""
-        if self._records:
-            cells = [dig(record, *self._paths[column]) for record in self._records]
+        """The first cells of a column, without the empty ones."""
+        if self._json_sample:
+            cells = [get_nested(record, *self._paths[column]) for record in self._json_sample]
         else:
             at = self.columns.index(column)
             cells = [row[at].strip() for row in self._rows if len(row) > at]
         return [cell for cell in cells if cell != ""]
 
-    def select(self, *names: str | None, containing: str = "") -> Iterator[Sequence[Any]]:
+    def select(self, *names: str | None) -> Iterator[Sequence[Any]]:
         """Those cells of each row, with "" for a column that is not there."""
         columns = [self.find(name) if name else None for name in names]
-        return self._json(columns, containing) if self._records else self._csv(columns)
+        return self._json(columns) if self._json_sample else self._csv(columns)
 
-    def _json(self, columns: list[str | None], containing: str) -> Iterator[Sequence[Any]]:
+    def _json(self, columns: list[str | None]) -> Iterator[Sequence[Any]]:
         wanted = [(at, self._paths[name]) for at, name in enumerate(columns) if name]
-        for record in records(self.source, containing):
+        for record in json_records(self.file):
             cells: list[Any] = [""] * len(columns)
             for at, path in wanted:
-                cell = record.get(path[0]) if len(path) == 1 else dig(record, *path)
+                cell = record.get(path[0]) if len(path) == 1 else get_nested(record, *path)
                 if cell is not None:
                     cells[at] = cell
             yield cells
 
     def _csv(self, columns: list[str | None]) -> Iterator[Sequence[Any]]:
         places = [self.columns.index(name) if name else -1 for name in columns]
-        pick, least, width = itemgetter(*places), max(places) + 1, len(self.columns)
-        lines = self.source.lines()
+        pick, min_width, width = itemgetter(*places), max(places) + 1, len(self.columns)
+        lines = self.file.lines()
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
-        above, begun, done, skip = self._above, 1, 0, self.source.skip
+        above, first_line, last_line, skip = self._above, 1, 0, self.file.skip
         names = set(self.columns if self.has_header else ())
         names |= {f"\ufeff{name}" for name in names} | {f'\ufeff"{name}"' for name in names}
         try:
             for row in reader:
-                begun, done = done + 1, reader.line_num
+                first_line, last_line = last_line + 1, reader.line_num
                 if not row[0].strip() and not "".join(row).strip():
                     continue
                 if above:
                     above -= 1
-                elif done > begun and (len(row) != width or done > begun + 500):
-                    raise csv.Error("a quotation mark is left open")
-                elif row[0] in names and all(row) and not any(map(_FIGURE.match, row)):
-                    self._check_header(row, done)
+                elif last_line > first_line and (len(row) != width or last_line > first_line + 500):
+                    raise csv.Error("a quotation mark is not closed")
+                elif row[0] in names and all(row) and not any(map(_NUMBER.match, row)):
+                    self._check_header(row, last_line)
                     skip("repeating the header")
-                elif len(row) < least or (len(row) > width and "".join(row[width:]).strip()):
+                elif len(row) < min_width or (len(row) > width and "".join(row[width:]).strip()):
                     skip("with the wrong number of fields")
                 elif row[0] in _SUMMARIES:
                     skip("summing up other rows")
@@ -129,23 +134,23 @@ class Table:
                     row.append("")
                     yield pick(row)
         except csv.Error as error:
-            raise ConfigError(f"not valid CSV near line {begun}: {error}.") from None
+            raise ConfigError(f"not valid CSV near line {first_line}: {error}.") from None
 
     def _check_header(self, row: list[str], line: int) -> None:
-        """Files that were joined, as by `cat`, add up only if their columns are the same."""
-        if list(map(squash, row)) != list(map(squash, self.columns)):
+        """Files that were joined with `cat` can be read only if they have the same columns."""
+        if list(map(normalize_name, row)) != list(map(normalize_name, self.columns)):
             raise ConfigError(
-                f"a second header near line {line} has other columns: {listed(row)}. "
+                f"a second header near line {line} has other columns: {quote_names(row)}. "
                 "Give each part as a file of its own."
             )
 
 
 @lru_cache(maxsize=1)
-def table_of(source: Source) -> Table:
-    return Table(source)
+def records_of(file: LogFile) -> Records:
+    return Records(file)
 
 
-def listed(names: Sequence[str], width: int = 80) -> str:
+def quote_names(names: Sequence[str], width: int = 80) -> str:
     return ", ".join(repr(name)[:width] for name in names[:30]) + ", ..." * (len(names) > 30)
 
 
@@ -167,19 +172,23 @@ def _parse(lines: Iterable[str], delimiter: str, most: int) -> list[list[str]]:
 def _layout(lines: list[str], delimiter: str) -> tuple[tuple[int, ...], int, int]:
     """How well `delimiter` fits, which row is then the header (or -1), and the usual width.
 
-    The header is the fullest row that holds no figures, so titles and notes may stand above it.
+    The header is the fullest row that holds no numbers, so titles and notes may come before it.
     """
     rows = _parse(lines, delimiter, 60)
     width = mode(map(len, rows[::-1])) if rows else 0
-    figures = [any(map(_FIGURE.match, row)) for row in rows] + [True]
+    has_number = [any(map(_NUMBER.match, row)) for row in rows] + [True]
     headers = [
-        (sum(bool(squash(cell[:80])) for cell in row[:MAX_COLUMNS]), figures[at + 1], -at)
+        (
+            sum(bool(normalize_name(cell[:80])) for cell in row[:MAX_COLUMNS]),
+            has_number[at + 1],
+            -at,
+        )
         for at, row in enumerate(rows[:30])
-        if not figures[at] and len(row) >= width - (not rows[-1][-1].strip())
+        if not has_number[at] and len(row) >= width - (not rows[-1][-1].strip())
     ]
-    # Under the wrong delimiter, any line of words is a column's name. A real one leads its figures.
+    # With the wrong delimiter, any line of words looks like a header. A real one precedes numbers.
     if headers and max(headers)[0] == 1 and len(rows) > 1:
-        headers = [each for each in headers if -each[2] < figures.index(True) < len(rows)]
+        headers = [each for each in headers if -each[2] < has_number.index(True) < len(rows)]
     if not headers:
         return (0, width), -1, width
     names, _, at = max(headers)

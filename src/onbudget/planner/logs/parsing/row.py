@@ -1,20 +1,14 @@
-"""What every reader yields, and how a status, a time and a duration are read into it."""
+"""The row that every reader yields, and how a status and a timestamp are read into it."""
 
 import math
 import re
-import unicodedata
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from onbudget.errors import ConfigError
-
-ANSWERED, FAILED, CUT, LEFT = range(4)
-"""How a request ended. CUT is a failure by timeout, and LEFT means that its caller went away.
-After those two the duration is only a lower bound."""
-
-UNITS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
-"""In milliseconds."""
+ANSWERED, FAILED, CUT, ABANDONED = range(4)
+"""How a request ended. CUT is a failure by timeout, and ABANDONED means that the caller stopped
+waiting. For those two, the duration is only a lower bound."""
 
 
 class Row(NamedTuple):
@@ -24,19 +18,19 @@ class Row(NamedTuple):
     time: float = math.nan
     method: str = ""
     url: str = ""
-    """Or a label, which names a route but no one request."""
+    """It may also be a label, which names a route but not one particular request."""
     key: str = ""
-    """What ties the repeats of one request together, if not its method and URL."""
+    """What identifies the repeats of one request, if its method and URL do not."""
     weight: float = 1
 
 
 def as_label(name: object) -> str:
-    """For `Row.url`. The space keeps it from passing for a URL, however much it looks like one."""
+    """A label for `Row.url`. The space makes sure that it is never taken for a URL."""
     return f" {name}"
 
 
 def outcome_of(status: Any, error: Any = "") -> int:
-    """A failure is a 5xx or no response. `error` tells a timeout from a broken connection."""
+    """A failure is a 5xx or no response. `error` shows whether it was a timeout."""
     outcome = _by_status(str(status))
     return CUT if error and outcome == FAILED and _TIMEOUT.search(str(error)) else outcome
 
@@ -50,48 +44,14 @@ _GOOD = re.compile(r"\s*(ok|success(ful)?|succeeded|pass(ed)?|true|completed?|do
 def _by_status(status: str) -> int:
     if not (code := _CODE.match(status)):
         return ANSWERED if _GOOD.fullmatch(status) else CUT if _TIMEOUT.search(status) else FAILED
-    # nginx logs 499 and a load balancer 460 when the caller hangs up. 524 is Cloudflare's 504.
-    special = {"499": LEFT, "460": LEFT, "504": CUT, "524": CUT}
+    # If the caller disconnects, nginx logs 499 and AWS logs 460. 524 is Cloudflare's 504.
+    special = {"499": ABANDONED, "460": ABANDONED, "504": CUT, "524": CUT}
     return special.get(code[1] + code[2], FAILED if code[1] >= "5" else ANSWERED)
-
-
-_MINUTES = re.compile(r"(?:(\d+)h)?(\d+)m([\d.]+s)")
-"""As Go writes a duration of a minute or more."""
-_WITH_UNIT = re.compile(r"(.*\d)\s*(ns|us|[µμ]s|ms|s)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}((,\d{3})+\.\d+|(,\d{3}){2,}|(\s\d{3})+([.,]\d+)?)")
-_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}(,\d{3}|(\.\d{3})+,\d+|(\.\d{3}){2,})")
-
-
-def states_unit(cell: Any) -> bool:
-    return bool(_WITH_UNIT.fullmatch(str(cell).strip()))
-
-
-def duration_of(cell: Any, unit: float = 1.0) -> float:
-    """Milliseconds, or NaN. A cell such as "1.5 s" overrides `unit`."""
-    try:
-        return float(cell) * unit
-    except (ValueError, TypeError, OverflowError):
-        text = unicodedata.normalize("NFKC", str(cell).strip()[:64])
-    if long := _MINUTES.fullmatch(text):
-        return (int(long[1] or 0) * 60 + int(long[2])) * 60_000 + duration_of(long[3])
-    if stated := _WITH_UNIT.fullmatch(text):
-        text, unit = stated[1], UNITS.get(stated[2], UNITS["us"])
-    if _AMBIGUOUS.fullmatch(text):
-        raise ConfigError(
-            f"the duration {text!r} may hold a thousands separator or a decimal one. "
-            "Save the file with plain numbers, such as 1234.5."
-        )
-    if _GROUPED.fullmatch(text):
-        text = "".join(text.split()) if re.search(r"\s", text) else text.replace(",", "")
-    try:
-        return float(text.replace(",", ".")) * unit
-    except ValueError:
-        return math.nan
 
 
 @lru_cache(maxsize=16)
 def time_of(stamp: str) -> float:
-    """Seconds since 1970, or NaN. Times serve only to put the rows in order."""
+    """Seconds since 1970, or NaN. Times are used only to put the rows in order."""
     try:
         if stamp[4:5] == "-":
             moment = datetime.fromisoformat(stamp.strip())
@@ -110,6 +70,6 @@ def time_of(stamp: str) -> float:
 
 @lru_cache(maxsize=16)
 def _day(written: str) -> str:
-    """Such as 07/Feb/2020. Not by strptime, whose names of months follow the locale."""
+    """Read a date such as 07/Feb/2020. The month names of strptime depend on the locale."""
     month = "JanFebMarAprMayJunJulAugSepOctNovDec".index(written[3:6]) // 3 + 1
     return f"{written[7:]}-{month:02}-{written[:2]}T"

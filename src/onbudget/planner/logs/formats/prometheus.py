@@ -1,4 +1,4 @@
-"""A histogram in a Prometheus scrape. Each request is taken at the top of its bucket."""
+"""A histogram in a Prometheus scrape. Each request counts as the upper edge of its bucket."""
 
 import math
 import re
@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from prometheus_client.parser import text_string_to_metric_families
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import Source
-from onbudget.planner.logs.parsing.records import listed
-from onbudget.planner.logs.parsing.row import ANSWERED, CUT, LEFT, Row, outcome_of
-from onbudget.planner.logs.readers.columns import unit_for
-
-NAME = "Prometheus histogram"
+from onbudget.planner.logs.parsing.log_file import LogFile
+from onbudget.planner.logs.parsing.records import quote_names
+from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, Row, outcome_of
+from onbudget.planner.logs.parsing.units import unit_for
 
 _BUCKET = re.compile(r"^\s*([a-zA-Z_:][\w:]*)_bucket ?\{")
 _TYPE = re.compile(r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)")
@@ -24,17 +22,17 @@ _ROUTE = re.compile(r"(http_)?(route|handler|path|uri|url|endpoint|target|view)"
 Series = dict[tuple[tuple[str, str], ...], dict[float, float]]
 
 
-def recognises(source: Source) -> bool:
-    return bool(source.sample(_TYPE) or source.sample(_BUCKET))
+def is_histogram(file: LogFile) -> bool:
+    return bool(file.sample(_TYPE) or file.sample(_BUCKET))
 
 
-def rows(source: Source) -> Iterator[Row]:
+def read_histogram(file: LogFile) -> Iterator[Row]:
     lines: dict[str, list[str]] = defaultdict(list)
-    for line in source.lines():
+    for line in file.lines():
         if found := _BUCKET.match(line):
-            lines[found[1]].append(line.partition(" # {")[0].strip())  # Less any exemplar.
-    name = _choose(list(lines), source.reading.option("column"))
-    unit = unit_for(name, source.reading.option("unit"))
+            lines[found[1]].append(line.partition(" # {")[0].strip())  # Without an exemplar.
+    name = _choose(list(lines), file.options.use("column"))
+    unit = unit_for(name, file.options.use("unit"))
     for labels, buckets in _series(name, lines[name]).items():
         status, method, route = (
             next((value for key, value in labels if pattern.fullmatch(key)), "")
@@ -42,15 +40,15 @@ def rows(source: Source) -> Iterator[Row]:
         )
         outcome = outcome_of(status or 200)
         if math.inf not in buckets:
-            raise ConfigError(f'a series of {name} lacks its le="+Inf" bucket. Is it cut short?')
+            raise ConfigError(f'a series of {name} has no le="+Inf" bucket. Is it truncated?')
         below, last_edge = 0.0, 0.0
         for edge, count in sorted(buckets.items()):
             if not below <= count < math.inf:
                 raise ConfigError(f"the buckets of {name} are not cumulative at le={edge:g}.")
             if edge < math.inf:
                 last_edge = edge
-            elif outcome != LEFT:
-                outcome = LEFT if outcome == ANSWERED else CUT  # Nothing bounds these from above.
+            elif outcome != ABANDONED:
+                outcome = ABANDONED if outcome == ANSWERED else CUT  # These have no upper bound.
             if count > below:
                 yield Row(last_edge * unit, outcome, math.nan, method, route, "", count - below)
             below = count
@@ -72,14 +70,14 @@ def _choose(names: list[str], column: str | None) -> str:
             candidates = timed
     if len(candidates) != 1:
         raise ConfigError(
-            f"the durations could be in any of {listed(candidates or names)}. "
+            f"the durations could be in any of {quote_names(candidates or names)}. "
             "Name one with --column, and give --unit if its name states none."
         )
     return candidates[0]
 
 
 def _series(name: str, lines: list[str]) -> Series:
-    """Counts are cumulative over time too, so of several scrapes in one file the last counts."""
+    """Counts only grow over time, so if a file holds several scrapes, the last one is used."""
     series: Series = defaultdict(dict)
     for line in lines:
         try:

@@ -7,11 +7,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs import traffic as log
-from onbudget.planner.logs.parsing import json_stream
-from onbudget.planner.logs.parsing import log_file as source
-from onbudget.planner.logs.parsing.row import ANSWERED, CUT, FAILED, LEFT, time_of
-from onbudget.planner.logs.traffic import read_traffic
+from onbudget.planner import plan_from_log
+from onbudget.planner.logs import traffic as traffic_module
+from onbudget.planner.logs.parsing import json_stream, log_file
+from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, FAILED, time_of
 from tests.planner.logs.samples import ALB, COMBINED, ENVOY, HAPROXY, JMETER, SAMPLES, START, lines
 
 EXPECTED = (3, 1, 250, 1500, 1500)
@@ -19,12 +18,12 @@ SAVED = {
     "as it is": str.encode,
     "on Windows": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
     "with blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
-    "packed": lambda text: gzip.compress(text.rstrip().encode()),
+    "in gzip": lambda text: gzip.compress(text.rstrip().encode()),
 }
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_each_format_is_known_by_its_content_however_it_was_saved(read, name):
+def test_each_format_is_detected_from_its_content_however_it_was_saved(read, name):
     for how, save in SAVED.items():
         traffic = read(save(SAMPLES[name]))
         assert (traffic.formats, traffic.observed()) == ([name.split(",")[0]], EXPECTED), how
@@ -36,7 +35,7 @@ def test_several_files_add_up_and_an_empty_one_is_counted(tmp_path):
     for name, text in {"a": SAMPLES["nginx"], "b": SAMPLES["HAR"], "c": ""}.items():
         paths.append(str(tmp_path / name))
         (tmp_path / name).write_text(text)
-    traffic = read_traffic(paths)
+    traffic = plan_from_log(paths).traffic
     assert (traffic.observed()[:2], traffic.skipped) == ((6, 2), {"empty files": 1})
 
 
@@ -72,8 +71,8 @@ def test_a_failure_with_no_duration_is_kept_for_the_plan(read):
     ("line", "row"),
     [
         (ALB.replace("TIMES", "-1 -1 -1").format(path="/", status=504), (30_000, CUT)),
-        (ALB.replace("TIMES", "0.001 -1 -1").format(path="/", status=460), (30_000, LEFT)),
-        (COMBINED.format(path="/", status=499) + " 2.000", (2000, LEFT)),
+        (ALB.replace("TIMES", "0.001 -1 -1").format(path="/", status=460), (30_000, ABANDONED)),
+        (COMBINED.format(path="/", status=499) + " 2.000", (2000, ABANDONED)),
         (HAPROXY.replace("----", "CH--").format(path="/", status=-1, ms="+40"), (40, CUT)),
         (HAPROXY.replace("----", "SC--").format(path="/", status=503, ms=2), (2, FAILED)),
         (ENVOY.format(path="/", status=0)[:-2] + 'DC 0 0 70 - "-"', (70, CUT)),
@@ -91,7 +90,7 @@ def test_a_failure_with_no_duration_is_kept_for_the_plan(read):
         ("latency_ms,status\n9,HTTP 200", (9, ANSWERED)),
         ("latency_ms,status,upstream_status\n9,info,503", (9, FAILED)),
         ("latency_ms,error_message\n9,refused", (9, FAILED)),
-        (ENVOY.format(path="/", status=200)[:-2] + 'UT 0 0 70 9 "-"', (70, LEFT)),
+        (ENVOY.format(path="/", status=200)[:-2] + 'UT 0 0 70 9 "-"', (70, ABANDONED)),
         (ENVOY.format(path="/", status=200)[:-2] + 'DC 0 0 70 9 "-"', (70, ANSWERED)),
     ],
 )
@@ -140,12 +139,12 @@ def test_jmeter_with_its_default_columns_and_no_header(read, stamp, delimiter):
 
 
 @pytest.mark.parametrize("version", ["v1.0", "v10", "v1beta1", "2.0", "2", "2026-01"])
-def test_the_version_of_an_api_is_no_id(read, version):
+def test_the_version_of_an_api_is_not_an_id(read, version):
     traffic = read(f"url,latency_ms\n/api/{version}/cart,5\n/api/{version}/carts/7,5\n")
-    assert traffic.rows["vague"].tolist() == [True, False]
+    assert traffic.rows["may_be_label"].tolist() == [True, False]
 
 
-def test_a_tcp_connection_is_no_request(read):
+def test_a_tcp_connection_is_not_a_request(read):
     tcp = '[2026-03-01T10:00:00Z] "- - -" 0 - 8 9 60000 - "-" "-" "-" "-" "db:5432"\n'
     assert read(tcp + SAMPLES["Envoy"]).observed() == EXPECTED
 
@@ -175,7 +174,7 @@ def test_a_histogram_is_read_at_the_top_of_each_bucket(read):
     assert traffic.rows[["ms", "outcome", "weight"]].tolist() == [
         (100, ANSWERED, 90),
         (1000, ANSWERED, 7),
-        (1000, LEFT, 1),
+        (1000, ABANDONED, 1),
         (100, FAILED, 2),
     ]
 
@@ -227,7 +226,7 @@ def test_what_is_ambiguous_is_asked_for(read, text, message, options, ms):
         ('{"spans": [{"operationName": "query"}]}', {}, "none of its spans"),
         ('<?xml version="1.0"?>\n<testResults>', {}, "output_format=csv"),
         ("latency_ms\n5\n".encode("utf-16"), {}, "not UTF-8"),
-        (gzip.compress(b"latency_ms\n5\n")[:-6], {}, "cut short"),
+        (gzip.compress(b"latency_ms\n5\n")[:-6], {}, "truncated"),
         ('latency_ms\n"1,234"\n', {}, "thousands"),
         ("n;latency_ms\n1;1.234\n2;980\n", {}, "thousands"),
         ('url,latency_ms\n"/a,5\n' + "/b,6\n" * 9, {}, "quotation mark"),
@@ -269,7 +268,8 @@ def test_input_past_a_limit_is_refused(read, content, message):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit"), [(source, "MAX_UNPACKED"), (json_stream, "MAX_VALUE"), (log, "MAX_ROWS")]
+    ("module", "limit"),
+    [(log_file, "MAX_UNPACKED"), (json_stream, "MAX_VALUE"), (traffic_module, "MAX_ROWS")],
 )
 def test_the_limits_on_size(read, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 2)

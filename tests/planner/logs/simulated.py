@@ -1,4 +1,4 @@
-"""Logs drawn from scenarios, so that a plan can be judged in the world that its log came from."""
+"""Logs drawn from scenarios, so that a plan can be checked against the truth behind its log."""
 
 import random
 
@@ -6,7 +6,7 @@ from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario
 from onbudget.planner.slo import parse_slo
 
 QUICK = LogNormal(0.03, 0.06)
-WORLDS = {
+SCENARIOS = {
     "sticky": Scenario(
         (Request("quick", 0.9, QUICK), Request("slow", 0.1, LogNormal(0.8, 1.5))),
         slo=parse_slo("success=99.5%,p80=200ms"),
@@ -29,13 +29,16 @@ WORLDS = {
 }
 
 
-def attempts_in(world, rows, repeats, seed=1):
+def attempts_in(scenario, rows, repeats, seed=1):
     """(key, milliseconds, status) for each attempt, shuffled."""
     rng, drawn = random.Random(seed), []
     for key in range(rows // repeats):
-        request = world.draw_request(rng)
-        fates = [world.draw_attempt(request, rng) for _ in range(repeats)]
-        drawn += [(key, fate.seconds * 1000, 0 if fate.error else fate.status) for fate in fates]
+        request = scenario.draw_request(rng)
+        possible_attempts = [scenario.draw_attempt(request, rng) for _ in range(repeats)]
+        drawn += [
+            (key, attempt.seconds * 1000, 0 if attempt.error else attempt.status)
+            for attempt in possible_attempts
+        ]
     rng.shuffle(drawn)
     return drawn
 

@@ -1,0 +1,45 @@
+"""The attempt log that our own client writes. The attempts of one call share a key."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import msgspec
+
+from onbudget.client.log_format import MARKER, VERSION, CallRecord
+from onbudget.errors import ConfigError
+from onbudget.planner.logs.parsing.json_stream import json_records
+from onbudget.planner.logs.parsing.log_file import LogFile
+from onbudget.planner.logs.parsing.records import records_of
+from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, FAILED, Row
+
+_OUTCOMES = {"answered": ANSWERED, "failed": FAILED, "cut": CUT, "left": ABANDONED}
+_calls = count()  # All files share it, so that two calls never have the same key.
+
+
+def is_attempt_log(file: LogFile) -> bool:
+    return records_of(file).has(MARKER)
+
+
+def read_attempt_log(file: LogFile) -> Iterator[Row]:
+    for record in json_records(file):
+        if (version := record.get(MARKER, VERSION)) != VERSION:
+            raise ConfigError(
+                f"this attempt log has version {version!r:.20}, and we read {VERSION}. "
+                "Plan with the release of onbudget that wrote it."
+            )
+        try:
+            call = msgspec.convert(record, CallRecord)
+        except msgspec.ValidationError:
+            file.skip("not a call")
+            continue
+        key, url = str(next(_calls)), f"//{call['host']}{call['route']}"
+        for attempt in call["attempts"]:
+            if attempt["ending"] == "unsent":
+                file.skip("never sent, for want of a free connection")
+                continue
+            outcome, status = _OUTCOMES[attempt["ending"]], attempt["status"]
+            if outcome in (ANSWERED, FAILED) and status:
+                # As in other logs, a 429 is not a failure, and a 501 is one.
+                is_failure = status >= 500 or (outcome == FAILED and status < 400)
+                outcome = FAILED if is_failure else ANSWERED
+            yield Row(attempt["duration_ms"], outcome, call["time"], call["method"], url, key)

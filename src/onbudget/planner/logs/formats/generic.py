@@ -1,0 +1,179 @@
+"""Any CSV or JSON records with a column of durations. The unit is never guessed."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from onbudget.errors import ConfigError
+from onbudget.planner.logs.parsing.log_file import LogFile
+from onbudget.planner.logs.parsing.records import Records, normalize_name, quote_names, records_of
+from onbudget.planner.logs.parsing.row import (
+    ANSWERED,
+    CUT,
+    FAILED,
+    Row,
+    as_label,
+    outcome_of,
+    time_of,
+)
+from onbudget.planner.logs.parsing.units import duration_of, has_unit, unit_for, unit_in, words_of
+
+_DURATION = re.compile(
+    r"latenc|duration|elapsed|(resp(onse)?|req(uest)?|total)time|time(taken|total)|^(rtt?|took)"
+)
+_NOT_A_DURATION = re.compile(
+    r"stamp|epoch|unix|start|^end|created|offset|timeout|deadline|budget|^ts"
+)
+_STATISTIC = re.compile(r"\b(p\d{2,3}|avg|average|mean|median|max|percentile)\b")
+_LIKE_STATUS = re.compile(r"(status|statuscode|responsecode)$")
+_HTTP_CODE = re.compile(r"[1-5]\d\d\b")
+_FAILURE = re.compile(r"^(0+|-1?|5xx)$|err|fail|refused|reset")
+_TIMED_OUT = re.compile(r"\s*(>|time[d_ -]*out)", re.IGNORECASE)
+"""What logs write instead of a duration when a request never finished."""
+_YES = {"1", "true", "yes"}
+_NO = {"", "0", "0.0", "false", "no", "none", "null", "nil", "-", "nan", "n/a", "na"}
+
+_STATUSES = ("status_code", "http_status", "response_code", "status", "http_code", "sc-status",
+             "http.status_code", "http.response.status_code", "response.status", "res.statusCode",
+             "httpRequest.status", "response_status", "DownstreamStatus", "code")  # fmt: skip
+_URLS = ("url", "request_uri", "uri", "request_url", "path", "http.url", "url.full", "request.uri",
+         "request.url", "req.url", "httpRequest.requestUrl", "RequestPath")  # fmt: skip
+_SUCCESS_FLAGS = ("success", "ok", "succeeded")
+_ERRORS = ("error", "err", "failed", "is_error", "failure", "exception", "error_message",
+           "error_msg", "error_type")  # fmt: skip
+_LABELS = ("route", "endpoint", "label", "name", "operation", "handler")
+_METHODS = ("method", "http_method", "request_method", "req.method", "httpRequest.requestMethod")
+_TIMES = ("timestamp", "time", "ts", "start_time", "start", "started_at", "datetime", "date", "t",
+          "time_local", "time_iso8601", "timestamp_ms", "start_ms", "time_s")  # fmt: skip
+
+
+def is_records(file: LogFile) -> bool:
+    records = records_of(file)
+    return any(records.sample(column) for column in records.columns) or records.has_header
+
+
+def read_records(file: LogFile) -> Iterator[Row]:
+    records = records_of(file)
+    column = records.chosen("column") or _only_candidate(records)
+    cells = records.sample(column)
+    given = file.options.use("unit")
+    in_cells = not (given or unit_in(column)) and cells and all(map(has_unit, cells[:20]))
+    unit = math.nan if in_cells else unit_for(column, given)
+    _refuse_thousands_points(records, column, cells)
+    status, url = _status_column(records), records.find(*_URLS)
+    is_flag = normalize_name(status or "") in _SUCCESS_FLAGS
+    flag = records.find("timed_out", "timeout", "is_timeout", "censored")
+    for took, code, error, late, when, method, target, label, key in records.select(
+        column,
+        status,
+        records.find(*_ERRORS),
+        flag if flag and _values_in(records, flag) <= _YES | _NO else None,
+        records.find(*(name for name in _TIMES if records.find(name) != column)),
+        records.find(*_METHODS),
+        url,
+        None if url else records.find(*_LABELS),
+        records.chosen("key"),
+    ):
+        ms = duration_of(took, unit)
+        # An application's log holds other events too. They must not count as failed requests.
+        if code == target == "" and ((url and status) or (took == "" and (url or error == ""))):
+            file.skip("not a request" if url or status else "with no duration")
+            continue
+        if (late != "" and _lowercase(late) in _YES) or (
+            math.isnan(ms) and _TIMED_OUT.match(str(took))
+        ):
+            outcome = CUT
+        elif status:
+            outcome = ANSWERED if is_flag and _lowercase(code) in _YES else outcome_of(code, error)
+        else:
+            outcome = ANSWERED if _lowercase(error) in _NO else outcome_of(0, error)
+        target = str(target) if url else as_label(label)
+        time = math.nan if when == "" else time_of(str(when))
+        yield Row(ms, outcome, time, str(method), target, str(key))
+
+
+def _lowercase(cell: Any) -> str:
+    return str(cell).strip().lower()
+
+
+def _values_in(records: Records, column: str) -> set[str]:
+    return set(map(_lowercase, records.sample(column)))
+
+
+def _only_candidate(records: Records) -> str:
+    numeric = [
+        name
+        for name in records.columns
+        if any(
+            not isinstance(cell, bool) and re.match(r"\.?\d[^-:/]*($|e-)", str(cell), re.I)
+            for cell in records.sample(name)
+        )
+    ]
+    lengths = [name for name in numeric if not _NOT_A_DURATION.search(normalize_name(name))]
+    candidates = [name for name in lengths if _DURATION.search(normalize_name(name))]
+    candidates = candidates or [name for name in lengths if unit_in(name)]
+    if not candidates:  # Its first cells may all be empty.
+        candidates = [
+            n for n in records.columns if _DURATION.search(normalize_name(n)) and unit_in(n)
+        ]
+    counted = len(records.columns) == 2 and records.find("count", "frequency")
+    if candidates and (counted or all(_STATISTIC.search(words_of(name)) for name in candidates)):
+        raise ConfigError(
+            f"it looks like a summary, with {quote_names([counted] if counted else candidates)}. "
+            "Give a file with a row for each request. If this is one, give --column."
+        )
+    if len(candidates) == 1:
+        return candidates[0]
+    if len(records.columns) == 1 and numeric:
+        return numeric[0]
+    if candidates:
+        raise ConfigError(
+            f"the duration could be any of {quote_names(candidates)}. "
+            "Name one with --column, and give its --unit: ns, us, ms or s."
+        )
+    remedy = (
+        f"If one of {quote_names(numeric)} is, give --column and --unit. Otherwise add"
+        if numeric
+        else "Add"
+    )
+    raise ConfigError(
+        f"no column looks like a duration. {remedy} how long each request took to the "
+        "log's format, under a name such as latency_ms."
+    )
+
+
+def _status_column(records: Records) -> str | None:
+    """Prefer HTTP codes to words. A log level or a cache's status must not fail every row."""
+    known = list(filter(None, map(records.find, _STATUSES)))
+    alike = [name for name in records.columns if _LIKE_STATUS.search(normalize_name(name))]
+    flags = list(filter(None, map(records.find, (*_SUCCESS_FLAGS, "outcome", "result"))))
+    values = {name: _values_in(records, name) for name in (*known, *alike, *flags)}
+    for name in (*known, *alike):
+        if any(map(_HTTP_CODE.match, values[name])):
+            return name
+    for name in (*known, *flags):
+        if any(
+            normalize_name(name) in _SUCCESS_FLAGS or outcome_of(word) != FAILED
+            for word in values[name]
+        ):
+            return name
+    for name in known:
+        if normalize_name(name) != "code" and any(map(_FAILURE.search, values[name])):
+            if all(map(_FAILURE.search, values[name])):
+                return name
+            raise ConfigError(
+                f"{name!r:.60} holds {quote_names(sorted(values[name]))}, which do not say what "
+                "failed. Write HTTP statuses there, or ok and error."
+            )
+    return None
+
+
+def _refuse_thousands_points(records: Records, column: str, cells: list[Any]) -> None:
+    dotted = [cell for cell in cells if isinstance(cell, str) and "." in cell]
+    grouped = all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) for cell in dotted)
+    if dotted and grouped and (len(dotted) < len(cells) and records.delimiter == ";"):
+        raise ConfigError(
+            f"{dotted[0]} in {column!r:.60} may hold a thousands separator or a decimal point. "
+            "Save the file with plain numbers, such as 1234.5."
+        )

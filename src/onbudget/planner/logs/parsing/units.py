@@ -1,0 +1,75 @@
+"""Read a duration from a cell, and its unit from the cell or from the column's name."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+
+from onbudget.errors import ConfigError
+
+UNITS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
+"""In milliseconds."""
+_SPELLINGS = {
+    "ns": "ns|nsecs?|nanos|nanoseconds?",
+    "us": "us|[µμ]s|usecs?|micros|microseconds?",
+    "ms": "ms|msecs?|millis|milliseconds?",
+    "s": "s|secs?|seconds?",
+}
+_MINUTES = re.compile(r"(?:(\d+)h)?(\d+)m([\d.]+s)")
+"""How Go writes a duration of a minute or more."""
+_WITH_UNIT = re.compile(r"(.*\d)\s*(ns|us|[µμ]s|ms|s)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}((,\d{3})+\.\d+|(,\d{3}){2,}|(\s\d{3})+([.,]\d+)?)")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}(,\d{3}|(\.\d{3})+,\d+|(\.\d{3}){2,})")
+
+
+def has_unit(cell: Any) -> bool:
+    return bool(_WITH_UNIT.fullmatch(str(cell).strip()))
+
+
+def duration_of(cell: Any, unit: float = 1.0) -> float:
+    """Milliseconds, or NaN. A cell such as "1.5 s" overrides `unit`."""
+    try:
+        return float(cell) * unit
+    except (ValueError, TypeError, OverflowError):
+        text = unicodedata.normalize("NFKC", str(cell).strip()[:64])
+    if long := _MINUTES.fullmatch(text):
+        return (int(long[1] or 0) * 60 + int(long[2])) * 60_000 + duration_of(long[3])
+    if stated := _WITH_UNIT.fullmatch(text):
+        text, unit = stated[1], UNITS.get(stated[2], UNITS["us"])
+    if _AMBIGUOUS.fullmatch(text):
+        raise ConfigError(
+            f"the duration {text!r} may hold a thousands separator or a decimal point. "
+            "Save the file with plain numbers, such as 1234.5."
+        )
+    if _GROUPED.fullmatch(text):
+        text = "".join(text.split()) if re.search(r"\s", text) else text.replace(",", "")
+    try:
+        return float(text.replace(",", ".")) * unit
+    except ValueError:
+        return math.nan
+
+
+def words_of(name: str) -> str:
+    # An invalid byte stays in its word, so that "µs" in Latin-1 is not read as "s".
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w\ufffd]|_", " ", name).lower()
+
+
+def unit_in(name: str) -> str | None:
+    words = words_of(name).split()
+    for unit, spellings in _SPELLINGS.items():
+        glued = rf".*(latency|duration|elapsed|time)(?!s$)({spellings})"
+        if words and "per" not in words and re.fullmatch(f"{spellings}|{glued}", words[-1]):
+            return unit
+    return None
+
+
+def unit_for(name: str, given: str | None) -> float:
+    stated = unit_in(name)
+    if stated and given and stated != given:
+        raise ConfigError(f"--unit {given} contradicts the name {name!r:.60}. Leave it out.")
+    if not (unit := given or stated):
+        raise ConfigError(
+            f"the name {name!r:.60} states no unit. Give --column {name!r:.60} "
+            "and --unit, which is one of ns, us, ms and s."
+        )
+    return UNITS[unit]

@@ -1,1 +1,0 @@
-"""Readers of latency files, one a format. `formats` says what each must have, and picks one."""
