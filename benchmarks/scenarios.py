@@ -1,16 +1,16 @@
-"""Each scenario on real sockets: the plan, beside the best that other libraries can be set to.
+"""Run each scenario on real sockets with our plan, and with other libraries at their best.
 
     python -m benchmarks.scenarios [SCENARIO.toml ...] [--duration 10] [--rate 200]
 
-A peer gets the planner's help. Of all that its settings can say, it runs what meets the SLO with
-the fewest attempts, under the rule of headroom that our plan obeys; or else what comes nearest.
+The planner chooses each other library's settings. It takes those that meet the SLO with the fewest
+attempts and with the same headroom as our plan. If none do, it takes those that come nearest.
 
     tenacity, stamina   one timeout, and up to five attempts
     nopanic             the same, or up to four hedges at one delay
     hedge-python        one hedge at a fixed delay, with its budget lifted; it retries no error
 
-Since peers may hedge, ours is the cheaper of the plan and the hedged plan.
-Everyone is dealt the same faults, sends through httpx2, and is judged as a drill is.
+Other libraries may hedge, so they are compared with the cheaper of our plan and our hedged plan.
+Every library gets the same faults, sends through httpx2, and is checked in the same way as a drill.
 """
 
 import argparse
@@ -38,9 +38,9 @@ from onbudget.planner.model import HEADROOMS, model_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "scenarios"
 TIMES = sorted({round(0.01 * 1.03**step, 2) for step in range(235)})
-"""10 ms to 10 s, in round numbers as our plans are."""
+"""10 ms to 10 s, in round numbers like those of our plans."""
 NOISE = 0.01
-"""Attempts per call that differ by less than this are a tie: a late timer makes such a gap."""
+"""Attempts per call that differ by less than this are a tie. One late timer can cause that."""
 UNLIMITED = httpx2.Limits(max_connections=None, max_keepalive_connections=50)
 
 
@@ -66,25 +66,25 @@ def hedged(most):
 
 def best(scenario, settings):
     model, slo = model_of(scenario), scenario.slo
-    stressed, roomy = (model.under_stress(HEADROOMS[index]) for index in (0, -1))
+    stressed, most_stressed = (model.under_stress(HEADROOMS[index]) for index in (0, -1))
     policies = [policy_for(model, rungs, slo, hedge) for rungs, hedge in settings]
     good = [policy for policy in policies if meets(model, policy, slo)]
     good = [policy for policy in good if meets(stressed, policy, slo)] or good
 
-    def rank(verdict):
+    def rank(evaluation):
         if not good:
-            verdict = evaluate(stressed, verdict.policy, slo)
-            missed = sum(not line.met for line in verdict.lines)
-            return missed, -round(verdict.success, 3), verdict.attempts_per_call
-        # Among equals, the one that is furthest from cutting an answer which is merely late.
-        spent = round(evaluate(roomy, verdict.policy, slo).attempts_per_call, 3)
-        return round(verdict.attempts_per_call, 3), not meets(roomy, verdict.policy, slo), spent
+            evaluation = evaluate(stressed, evaluation.policy, slo)
+            missed = sum(not line.met for line in evaluation.lines)
+            return missed, -round(evaluation.success, 3), evaluation.attempts_per_call
+        # In a tie, prefer the settings that are least likely to cut an answer that is only late.
+        spent = round(evaluate(most_stressed, evaluation.policy, slo).attempts_per_call, 3)
+        return round(evaluation.attempts_per_call, 3), not meets(most_stressed, evaluation.policy, slo), spent
 
     return min((evaluate(model, policy, slo) for policy in good or policies), key=rank)
 
 
 def without_retries(scenario):
-    """The scenario as it looks to a library that takes any failure for the answer."""
+    """The scenario as it looks to a library that never retries a failure."""
     faults = [
         replace(fault, error=False, status=501) if fault.error or fault.status else fault
         for fault in scenario.faults
@@ -158,22 +158,22 @@ def with_onbudget(policy):
     return client, get
 
 
-async def run(make, verdict, hands, rate):
-    client, get = make(verdict.policy)
-    budget = None if make is with_onbudget else verdict.policy.total
+async def run(make, evaluation, attempts, rate):
+    client, get = make(evaluation.policy)
+    budget = None if make is with_onbudget else evaluation.policy.total
 
     async def within_budget(url, headers):
         async with asyncio.timeout(budget):
             return await get(url, headers)
 
     async with client:
-        return compare_with_slo(verdict, await take_sample(within_budget, hands, rate))
+        return compare_with_slo(evaluation, await take_sample(within_budget, attempts, rate))
 
 
 def compare(path, rate, duration):
     scenario = planner.load_scenario(path)
     single = best(scenario, uniform(5))
-    entrants = {
+    libraries = {
         "onbudget": (with_onbudget, planner.plan(scenario)),
         "onbudget --hedge": (with_onbudget, planner.plan(scenario, hedge=True)),
         "tenacity": (with_tenacity, single),
@@ -184,16 +184,16 @@ def compare(path, rate, duration):
             best(without_retries(scenario), uniform(1) + hedged(1)),
         ),
     }
-    hands = stratify(scenario, round(rate * duration), 5, random.Random(1))
+    attempts = stratify(scenario, round(rate * duration), 5, random.Random(1))
     print(f"\n{Path(path).name}: {scenario.slo}")
     print(f"{'':17}{'timeouts, ms':31}{'success':>8}{'attempts':>9}{'p99, ms':>8}  SLO")
     spent = {}
-    for name, (make, verdict) in entrants.items():
-        drill = asyncio.run(run(make, verdict, hands, rate))
-        rungs = ",".join(f"{rung * 1000:g}" for rung in verdict.timeouts)
+    for name, (make, evaluation) in libraries.items():
+        drill = asyncio.run(run(make, evaluation, attempts, rate))
+        rungs = ",".join(f"{rung * 1000:g}" for rung in evaluation.timeouts)
         figures = drill.measured
         print(
-            f"{name:17}{rungs + ' hedged' * verdict.policy.hedge:31}{figures.success:8.2%}"
+            f"{name:17}{rungs + ' hedged' * evaluation.policy.hedge:31}{figures.success:8.2%}"
             f"{figures.attempts_per_call:9.3f}{figures.percentiles[99] * 1000:8.0f}  "
             + ("met" if drill.passed else f"misses {', '.join(drill.missed)}"),
             flush=True,
@@ -202,7 +202,7 @@ def compare(path, rate, duration):
             spent[name] = figures.attempts_per_call
     ours = [spent.pop(name) for name in list(spent) if name.startswith("onbudget")]
     holds = bool(ours) and all(min(ours) <= theirs + NOISE for theirs in spent.values())
-    print("Holds: no peer meets the SLO with fewer attempts." if holds else "DOES NOT HOLD.")
+    print("Holds: no other library meets the SLO with fewer attempts." if holds else "DOES NOT HOLD.")
     return holds
 
 

@@ -1,11 +1,14 @@
+import inspect
 import subprocess
 import sys
 import tomllib
+import typing
 
 import pytest
 from typer.testing import CliRunner
 
 import onbudget
+from onbudget import config, planner, testing
 from onbudget.cli.main import app
 from onbudget.config.schema import keys_of
 from onbudget.config.settings import RequestSettings
@@ -41,3 +44,52 @@ def test_the_version_is_the_projects():
 @pytest.mark.parametrize("command", ["demo", "serve", "check", "plan", "drill", "keys"])
 def test_every_command_has_help_with_an_example(command):
     assert f"Example: onbudget {command}" in CliRunner().invoke(app, [command, "--help"]).output
+
+
+def annotations_of(thing):
+    """What a public function returns, or the types of a class's public fields and methods."""
+    if inspect.isfunction(thing):
+        written = inspect.get_annotations(thing).items()
+        yield from ((thing, hint) for name, hint in written if name == "return")
+    elif inspect.isclass(thing):
+        for base in filter(is_ours, thing.__mro__):
+            fields = inspect.get_annotations(base).items()
+            yield from ((base, hint) for name, hint in fields if not name.startswith("_"))
+            for name, member in vars(base).items():
+                for attribute in ("fget", "func", "__func__"):  # Properties and class methods.
+                    member = getattr(member, attribute, member)
+                if not name.startswith("_") and inspect.isfunction(member):
+                    yield from annotations_of(member)
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("onbudget")
+
+
+def types_in(hint, names):
+    if isinstance(hint, str | typing.ForwardRef):
+        yield from types_in(eval(getattr(hint, "__forward_arg__", hint), names), names)
+    elif isinstance(hint, list):
+        for each in hint:
+            yield from types_in(each, names)
+    elif typing.get_origin(hint) is typing.Annotated:
+        yield from types_in(hint.__origin__, names)
+    elif typing.get_origin(hint) not in (None, typing.Literal):
+        yield from types_in([typing.get_origin(hint), *typing.get_args(hint)], names)
+    else:
+        yield hint
+
+
+def test_every_type_that_users_get_can_be_imported_from_a_public_module():
+    modules = (onbudget, config, planner, testing)
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    assert len(public) == sum(len(module.__all__) for module in modules)
+    found = {
+        each: f"{each} in {owner.__qualname__}"
+        for thing in public.values()
+        for owner, hint in annotations_of(thing)
+        for each in types_in(hint, public | vars(sys.modules[owner.__module__]))
+        if inspect.isclass(each) and is_ours(each)
+    }
+    assert {planner.LogPlan, planner.Objective, testing.Drill, config.ServerSettings} <= set(found)
+    assert [place for each, place in found.items() if each not in public.values()] == []
