@@ -78,7 +78,11 @@ def best(scenario, settings):
             return missed, -round(evaluation.success, 3), evaluation.attempts_per_call
         # In a tie, prefer the settings that are least likely to cut an answer that is only late.
         spent = round(evaluate(most_stressed, evaluation.policy, slo).attempts_per_call, 3)
-        return round(evaluation.attempts_per_call, 3), not meets(most_stressed, evaluation.policy, slo), spent
+        return (
+            round(evaluation.attempts_per_call, 3),
+            not meets(most_stressed, evaluation.policy, slo),
+            spent,
+        )
 
     return min((evaluate(model, policy, slo) for policy in good or policies), key=rank)
 
@@ -202,7 +206,9 @@ def compare(path, rate, duration):
             spent[name] = figures.attempts_per_call
     ours = [spent.pop(name) for name in list(spent) if name.startswith("onbudget")]
     holds = bool(ours) and all(min(ours) <= theirs + NOISE for theirs in spent.values())
-    print("Holds: no other library meets the SLO with fewer attempts." if holds else "DOES NOT HOLD.")
+    print(
+        "Holds: no other library meets the SLO with fewer attempts." if holds else "DOES NOT HOLD."
+    )
     return holds
 
 

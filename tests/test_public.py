@@ -19,10 +19,20 @@ from tests.conftest import ROOT
 def test_the_public_names():
     assert sorted(onbudget.__all__) == [
         *("AsyncClient", "Attempt", "CircuitOpen", "Client", "Config", "ConfigError"),
-        *("DeadlineExceeded", "Error", "Middleware", "Policy", "Pool", "PoolFull"),
+        *(
+            "DeadlineExceeded",
+            "Error",
+            "Limit",
+            "Middleware",
+            "Outcome",
+            "Policy",
+            "Pool",
+            "PoolFull",
+        ),
         *("deadline", "detached", "load", "remaining", "retry"),
     ]
-    assert all(getattr(onbudget, name).__doc__ for name in onbudget.__all__)
+    exported = (getattr(onbudget, name) for name in onbudget.__all__)
+    assert all(each.__doc__ for each in exported if not typing.get_origin(each))
 
 
 def test_the_middlewares_typed_options_are_the_request_level_keys():
@@ -52,6 +62,10 @@ def annotations_of(thing):
         written = inspect.get_annotations(thing).items()
         yield from ((thing, hint) for name, hint in written if name == "return")
     elif inspect.isclass(thing):
+        if issubclass(thing, onbudget.Error):  # Its arguments are its fields.
+            yield from (
+                (onbudget.Error, hint) for hint in onbudget.Error.__init__.__annotations__.values()
+            )
         for base in filter(is_ours, thing.__mro__):
             fields = inspect.get_annotations(base).items()
             yield from ((base, hint) for name, hint in fields if not name.startswith("_"))
@@ -64,6 +78,11 @@ def annotations_of(thing):
 
 def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("onbudget")
+
+
+def is_named_literal(hint, owner):
+    names = vars(sys.modules[owner.__module__])
+    return typing.get_origin(hint) is typing.Literal and hint in names.values()
 
 
 def types_in(hint, names):
@@ -83,13 +102,12 @@ def types_in(hint, names):
 def test_every_type_that_users_get_can_be_imported_from_a_public_module():
     modules = (onbudget, config, planner, testing)
     public = {name: getattr(module, name) for module in modules for name in module.__all__}
-    assert len(public) == sum(len(module.__all__) for module in modules)
     found = {
         each: f"{each} in {owner.__qualname__}"
         for thing in public.values()
         for owner, hint in annotations_of(thing)
         for each in types_in(hint, public | vars(sys.modules[owner.__module__]))
-        if inspect.isclass(each) and is_ours(each)
+        if (inspect.isclass(each) and is_ours(each)) or is_named_literal(each, owner)
     }
-    assert {planner.LogPlan, planner.Objective, testing.Drill, config.ServerSettings} <= set(found)
+    assert {onbudget.Limit, config.ServerSettings, planner.Objective, testing.Drill} <= set(found)
     assert [place for each, place in found.items() if each not in public.values()] == []

@@ -7,7 +7,7 @@ from onbudget.client.pool_settings import Pool
 from onbudget.deadlines.blocks import deadline, detached
 from onbudget.deadlines.scope import remaining
 from onbudget.errors import CircuitOpen, ConfigError, DeadlineExceeded, Error, PoolFull
-from onbudget.outcomes import Attempt
+from onbudget.outcomes import Attempt, Limit, Outcome
 from onbudget.retries.policy import Policy
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ __all__ = [
     "ConfigError",
     "DeadlineExceeded",
     "Error",
+    "Limit",
     "Middleware",
+    "Outcome",
     "Policy",
     "Pool",
     "PoolFull",

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from onbudget import planner
@@ -11,9 +12,27 @@ from onbudget.testing.clock import virtual_time
 from onbudget.testing.faults import FaultyApp, FaultyTransport, inject
 
 if TYPE_CHECKING:
-    from onbudget.lab.drill import Drill
+    from onbudget.lab.drill import Drill, Finding
+    from onbudget.planner.confidence import Interval
+else:
 
-__all__ = ["FaultyApp", "FaultyTransport", "drill", "inject", "virtual_time"]
+    def __getattr__(name: str) -> object:
+        # These are loaded on first use, because only a drill needs NumPy.
+        if name not in ("Drill", "Finding", "Interval"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("onbudget.lab.drill"), name)
+
+
+__all__ = [
+    "Drill",
+    "FaultyApp",
+    "FaultyTransport",
+    "Finding",
+    "Interval",
+    "drill",
+    "inject",
+    "virtual_time",
+]
 
 
 def drill(
