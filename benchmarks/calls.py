@@ -1,8 +1,10 @@
-"""What one successful async call costs under retry, timeout and breaker; and what import costs."""
+"""The time of one successful async call under a retry, a timeout and a breaker, and of import."""
 
 import asyncio
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -50,14 +52,17 @@ async def microseconds(function):
     began = time.perf_counter()
     for number in range(CALLS):
         await function()
-        if number % 500 == 0:  # So that cancelled timers are cleared, and paid for.
+        if number % 500 == 0:  # So that cancelled timers are cleared within the measured time.
             await asyncio.sleep(0)
     return (time.perf_counter() - began) / CALLS * 1e6
 
 
-async def import_milliseconds(statement):
+async def import_milliseconds(statement, cache):
+    """Both libraries get bytecode, as pip gives them. A checkout may have none, and the time to
+    compile it would then be counted for us alone."""
     program = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", program])) * 1000
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=env)) * 1000
 
 
 async def run():
@@ -65,8 +70,9 @@ async def run():
         contenders = {name: partial(microseconds, f) for name, f in guarded(function).items()}
         report(f"One call that {what}", "µs", await interleaved(contenders, 7))
     statements = ["import httpx2", "import onbudget", "from onbudget import AsyncClient"]
-    contenders = {statement: partial(import_milliseconds, statement) for statement in statements}
-    report("Import", "ms", await interleaved(contenders, 7))
+    with tempfile.TemporaryDirectory() as cache:
+        contenders = {each: partial(import_milliseconds, each, cache) for each in statements}
+        report("Import", "ms", await interleaved(contenders, 7))
 
 
 def main():

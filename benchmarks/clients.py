@@ -1,4 +1,4 @@
-"""Requests a second through each adapter, beside the bare library, in a closed loop.
+"""Requests a second through each adapter, compared with the bare library, in a closed loop.
 
 The first `RAMP` of each round, in which connections are opened, is not counted.
 """

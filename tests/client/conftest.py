@@ -1,4 +1,4 @@
-"""Every client behind one face, so that one suite runs against them all."""
+"""Every client behind one interface, so that one suite runs against them all."""
 
 import asyncio
 import ssl

@@ -24,7 +24,7 @@ async def test_each_of_aiohttps_hedges_has_its_own_deadline_header(peer):
     assert second <= first - 299
 
 
-async def test_aiohttp_streams_an_event_stream_unasked(peer):
+async def test_aiohttp_streams_an_event_stream_by_default(peer):
     server = peer(drip(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: 1\n"))
     async with ClientSession() as session, session.get(server.url) as response:
         assert await response.content.readline() == b"data: 1\n"
@@ -65,10 +65,11 @@ def test_an_adapter_of_another_kind_is_given_the_time_left():
     session.mount("http://", Custom())
     with pytest.raises(LookupError) as caught:
         session.get("http://test")
-    assert all(0 < seconds <= 1 for seconds in caught.value.args[0])
+    connect, read = caught.value.args[0]
+    assert 0 < connect <= 1 and 0 < read <= 1
 
 
-def test_streams_that_are_never_closed_use_up_no_places(peer):
+def test_streams_that_are_never_closed_use_up_no_slots(peer):
     server, session = peer(), Session(pool=Pool(max_per_host=2))
     assert [session.get(server.url, stream=True).status_code for _ in range(5)] == [200] * 5
 
@@ -144,3 +145,20 @@ async def test_aiohttps_own_total_ends_a_call_as_ours_does(peer):
     async with ClientSession(timeout=aiohttp.ClientTimeout(total=0.2)) as session:
         with pytest.raises(DeadlineExceeded, match="total of 200 ms"):
             await session.get(peer(hang).url)
+
+
+@pytest.mark.parametrize("name", ["http_proxy", "HTTP_PROXY", "All_Proxy"])
+def test_requests_sees_a_proxy_variable_that_is_set_between_calls(peer, monkeypatch, name):
+    server, proxy, session = peer(), peer(), Session()
+    session.get(server.url)
+    monkeypatch.setenv(name, proxy.url)
+    session.get(server.url)
+    assert (len(server.seen), len(proxy.seen)) == (1, 1)
+
+
+async def test_aiohttp_closes_surplus_connections_that_were_busy_for_a_long_time(peer):
+    server = peer(reply(after=0.3))
+    async with ClientSession(pool=Pool(max_idle_per_host=1)) as session:
+        await asyncio.gather(*(session.get(server.url) for _ in range(3)))
+        idle = session.connector._conns.values()
+        await asyncio.to_thread(eventually, lambda: sum(map(len, list(idle))) == 1)

@@ -165,7 +165,7 @@ def test_a_failing_disk_fails_no_call(tmp_path):
 
 
 @pytest.mark.looptime
-async def test_a_few_stalls_that_ended_do_not_speak_for_all_that_were_given_up(tmp_path):
+async def test_a_few_stalls_that_ended_do_not_stand_for_all_that_were_given_up(tmp_path):
     world = Scenario((Request("all", 1, 0.03),), (Fault(0.1, delay=2),))
     policy = onbudget.Policy(
         timeouts=[0.06, 0.06, 3], hedge=True, backoff=0, retry_quota=float("inf")

@@ -40,7 +40,7 @@ def headers_of(server, name):
     return [seen.headers[name] for seen in server.seen]
 
 
-async def test_each_attempt_is_signed_afresh_from_the_unsigned_request(connect, peer):
+async def test_each_attempt_is_signed_again_from_the_unsigned_request(connect, peer):
     server, nonces = peer(reply(503), reset, reply()), itertools.count()
 
     def sign(request):

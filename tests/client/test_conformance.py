@@ -47,9 +47,9 @@ async def test_when_retries_end_on_a_5xx_the_user_gets_it(connect, peer):
     "final",
     [reply(404), reply(501), reply(500, x_should_retry="false"), reply(503, retry_after="86400")],
 )
-async def test_what_a_retry_cannot_mend_is_returned_at_once(connect, peer, final):
+async def test_what_a_retry_cannot_fix_is_returned_at_once(connect, peer, final):
     server = peer(final, reply())
-    assert (await connect()("GET", server.url)).status != 200
+    assert (await connect()("GET", server.url)).status in (404, 500, 501, 503)
     assert len(server.seen) == 1
 
 
@@ -139,7 +139,9 @@ async def test_the_total_interrupts_and_hangs_up(connect, peer, stall):
         await client("GET", server.url + "/?token=secret")
     assert isinstance(caught.value, client.timeout_error)
     assert "secret" not in str(caught.value)
-    await asyncio.to_thread(eventually, lambda: all(seen.hung_up for seen in server.seen))
+    await asyncio.to_thread(
+        eventually, lambda: [bool(seen.hung_up) for seen in server.seen] == [True]
+    )
 
 
 async def test_the_total_interrupts_an_upload_that_nobody_reads(connect):
@@ -193,14 +195,16 @@ async def test_a_bad_certificate_passes_straight_through(connect, peer, tls):
     assert not getattr(caught.value, "__notes__", None)
 
 
-async def test_a_redirect_shares_the_total_and_leaves_our_headers_at_home(connect, peer):
-    away = peer(reply(after=0.3))
-    home = peer(reply(307, location="/moved", after=0.3), reply(307, location=away.url))
-    await connect(idempotency_keys=True, total=20)("POST", home.url, b"order")
-    first, second = (int(seen.headers[LEFT]) for seen in home.seen)
+async def test_a_redirect_shares_the_total_and_keeps_our_headers_from_another_origin(connect, peer):
+    other_server = peer(reply(after=0.3))
+    first_server = peer(
+        reply(307, location="/moved", after=0.3), reply(307, location=other_server.url)
+    )
+    await connect(idempotency_keys=True, total=20)("POST", first_server.url, b"order")
+    first, second = (int(seen.headers[LEFT]) for seen in first_server.seen)
     assert second <= first - 299
-    assert (away.seen[0].headers[KEY], away.seen[0].headers[LEFT]) == (None, None)
-    assert away.seen[0].body == b"order"
+    assert (other_server.seen[0].headers[KEY], other_server.seen[0].headers[LEFT]) == (None, None)
+    assert other_server.seen[0].body == b"order"
 
 
 async def test_a_failure_after_a_redirect_does_not_repeat_the_write_before_it(connect, peer):
@@ -303,10 +307,13 @@ async def test_a_retried_function_is_repeated_after_a_read_that_recovered(connec
 
 
 async def test_the_users_key_does_not_follow_a_redirect_to_another_origin(connect, peer):
-    away = peer()
-    home = peer(reply(307, location=away.url))
-    await connect()("POST", home.url, b"order", headers={KEY: "mine"})
-    assert [seen.headers[KEY] for seen in (*home.seen, *away.seen)] == ["mine", None]
+    other_server = peer()
+    first_server = peer(reply(307, location=other_server.url))
+    await connect()("POST", first_server.url, b"order", headers={KEY: "mine"})
+    assert [seen.headers[KEY] for seen in (*first_server.seen, *other_server.seen)] == [
+        "mine",
+        None,
+    ]
 
 
 async def test_a_file_is_sent_whole_after_a_redirect(connect, peer):
@@ -372,7 +379,7 @@ async def test_what_the_dependency_says_about_retrying(connect, peer, method, fi
     assert len(server.seen) == attempts
 
 
-async def test_an_invitation_is_for_one_retry_of_a_write(connect, peer):
+async def test_a_request_to_retry_allows_only_one_retry_of_a_write(connect, peer):
     server = peer(reply(429, retry_after="0"), reply(503), reply())
     assert (await connect()("POST", server.url, b"order")).status == 503
 

@@ -1,9 +1,15 @@
 """`on_attempt=` and `retry_if=`, on every client."""
 
+import asyncio
 import dataclasses
 import pickle
+from contextlib import nullcontext
 
+import aiohttp
+import httpx2
 import pytest
+import requests
+import urllib3
 
 from onbudget import ConfigError, DeadlineExceeded, Pool, deadline
 from tests.peer import hang, reply, reset
@@ -122,3 +128,34 @@ async def test_retry_if_may_be_async_where_it_can_be_awaited(connect, peer):
         connect(hooks={"on_attempt": later})
     with pytest.raises(ConfigError, match="retry_if = 503 must be a function"):
         connect(hooks={"retry_if": 503})
+
+
+async def test_a_connection_error_in_retry_if_does_not_repeat_a_write(connect, peer):
+    """It may come from a call that `retry_if` makes, and says nothing about the write."""
+    unsent = {
+        "Aiohttp": aiohttp.ConnectionTimeoutError(),
+        "Requests": requests.ConnectTimeout(),
+    }.get(connect.kind.__name__, httpx2.ConnectError("refused"))
+
+    def retry_if(response):
+        raise unsent from urllib3.exceptions.ConnectTimeoutError()
+
+    server = peer(reply(201))
+    with pytest.raises(type(unsent)):
+        await connect(hooks={"retry_if": retry_if})("POST", server.url, b"order")
+    assert len(server.seen) == 1
+
+
+async def test_a_coroutine_from_retry_if_is_awaited_or_refused(connect, peer):
+    server, client = peer(), connect(hooks={"retry_if": lambda _: asyncio.sleep(0, False)})
+    with nullcontext() if connect.is_async else pytest.raises(ConfigError, match="cannot await"):
+        await client("GET", server.url)
+    assert len(server.seen) == 1
+
+
+async def test_a_hook_that_is_an_empty_container_is_still_called(connect, peer):
+    class Records(list):
+        __call__ = list.append
+
+    await connect(hooks={"on_attempt": (seen := Records())})("GET", peer().url)
+    assert len(seen) == 1

@@ -250,7 +250,7 @@ async def test_a_wrong_length_fails_only_its_own_call_and_a_304_has_no_body(serv
         assert (await neighbour).text == "ok"
 
 
-async def test_a_client_that_is_never_closed_lets_go_of_its_connection(server):
+async def test_a_client_that_is_never_closed_releases_its_connection(server):
     peer = server()
     await AsyncClient(**HTTP2).get(peer.url)
     await asyncio.sleep(0)

@@ -11,6 +11,7 @@ from unittest.mock import AsyncMock, patch
 
 import httpx2
 import pytest
+from httpx2.websockets import WebSocketUpgradeError
 
 import onbudget
 from onbudget import AsyncClient, Client, DeadlineExceeded, Policy, Pool, deadline
@@ -275,7 +276,7 @@ def test_a_streamed_body_has_httpx2s_read_timeout(peer):
         assert response.request.extensions["timeout"]["read"] == 5
 
 
-async def test_a_token_fetched_from_another_origin_does_not_make_that_home(fetch, peer):
+async def test_a_token_fetched_from_another_origin_does_not_give_it_our_headers(fetch, peer):
     issuer, api = peer(), peer()
 
     class Token(httpx2.Auth):
@@ -305,7 +306,7 @@ async def test_a_hedges_quick_4xx_waits_for_the_first_attempt_and_a_file_is_not_
 
 
 @pytest.mark.looptime
-async def test_an_interrupting_deadline_keeps_the_account_of_the_call():
+async def test_an_interrupting_deadline_still_lists_the_attempts():
     client = AsyncClient(transport=httpx2.MockTransport(lambda request: asyncio.sleep(9)))
     with pytest.raises(httpx2.TimeoutException, match="attempt 1: no answer in 300 ms"):
         async with deadline(0.3):
@@ -330,10 +331,10 @@ async def test_idle_connections_and_origins_are_bounded_over_all_hosts(peer):
     assert len({seen.port for seen in servers[0].seen}) == 2
 
     origins = Origins()
-    first = origins.get("http", "host-0", QUICK)
+    first = origins.get(("http", "host-0"), QUICK)
     for number in range(MAX_ORIGINS + 1):
-        origins.get("http", f"host-{number}", QUICK)
-    assert origins.get("http", "host-0", QUICK) is not first
+        origins.get(("http", f"host-{number}"), QUICK)
+    assert origins.get(("http", "host-0"), QUICK) is not first
 
 
 @pytest.mark.looptime
@@ -388,3 +389,11 @@ async def test_a_transports_own_retries_do_not_multiply_ours():
             f"http://127.0.0.1:{free_port()}", extensions={"trace": lambda e, _: events.append(e)}
         )
     assert events.count("connection.connect_tcp.started") == 6
+
+
+def test_a_websockets_handshake_takes_a_policy(peer):
+    server, client = peer(reply(503)), onbudget.Client()
+    policy = onbudget.Policy(attempts=2, backoff=0)
+    with pytest.raises(WebSocketUpgradeError), client.websocket(server.url, policy=policy):
+        pass
+    assert len(server.seen) == 2

@@ -86,7 +86,7 @@ async def test_a_retry_takes_none_of_the_connections_that_died_in_the_pool(conne
     await survives_a_dead_pool(connect(timeouts=[1, 20]), peer, dead)
 
 
-async def test_so_does_aiohttp_with_the_users_own_connector(peer):
+async def test_aiohttp_avoids_dead_connections_in_the_users_own_connector(peer):
     client = Aiohttp(connector=aiohttp.TCPConnector(limit=7), policy=Policy(attempts=2))
     await survives_a_dead_pool(client, peer, reset)
     assert client.client.connector.limit == 7
@@ -182,7 +182,7 @@ def test_a_forked_child_does_not_use_its_parents_connection(peer, make):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", ["httpx2", "transport", "aiohttp"])
-def test_nor_does_one_that_goes_on_with_its_parents_event_loop(peer, kind):
+def test_a_forked_child_on_its_parents_event_loop_opens_its_own_connection(peer, kind):
     async def make():
         if kind == "aiohttp":
             return ClientSession()

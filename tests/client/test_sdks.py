@@ -42,7 +42,7 @@ def ask(request):
         reply(529, x_should_retry="true"),
     ],
 )
-async def test_a_refusal_that_invites_a_retry_is_survived(ask, peer, refusal):
+async def test_a_refusal_that_asks_for_a_retry_is_survived(ask, peer, refusal):
     server = peer(refusal, refusal, ANSWER)
     assert (await ask(server)).id == "answer"
     assert server.seen[0].body == server.seen[2].body != b""

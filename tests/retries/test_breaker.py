@@ -57,7 +57,7 @@ async def test_a_dependency_that_reports_our_own_short_deadline_is_not_down(stat
 
 
 @pytest.mark.parametrize("hasty", [{"policy": Policy(total=0.02)}, {"timeout": 0.02}])
-async def test_short_timeouts_of_some_calls_do_not_block_patient_ones(hasty):
+async def test_short_timeouts_of_some_calls_do_not_block_calls_with_long_ones(hasty):
     async def answer(request):
         if (limit := request.extensions["timeout"].get("read")) is not None:
             await asyncio.sleep(limit)

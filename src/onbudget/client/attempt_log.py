@@ -1,8 +1,13 @@
-"""A file of what each call's attempts met, which `onbudget plan` reads as evidence."""
+"""The attempt log: a file that says how each attempt ended, for `onbudget plan` to read.
+
+`logging.handlers` cannot do this job. Its rotation loses lines when processes share a file, and
+its queue's thread does not survive a fork.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
 import os
 import sys
 import threading
@@ -14,7 +19,7 @@ from onbudget.errors import ConfigError
 from onbudget.outcomes import Attempt
 from onbudget.retries.call import Call
 from onbudget.retries.hooks import Listener
-from onbudget.telemetry.logs import logger
+from onbudget.telemetry.logs import throttled
 
 if sys.platform != "win32":
     import fcntl
@@ -29,7 +34,7 @@ CLOSE_TIME = 2.0
 class AttemptLog:
     """Appends one line for each call, from a thread. Several processes may share the file.
 
-    A file that would pass `max_bytes` becomes PATH.1, in place of the one before. When the disk
+    A file that would pass `max_bytes` becomes PATH.1, and replaces the older one. When the disk
     fails or falls behind, records are dropped and counted in `dropped`: calls never wait for it.
     """
 
@@ -53,7 +58,6 @@ class AttemptLog:
         self._writer: threading.Thread | None = None
 
     def listener(self) -> Listener:
-        """For one call."""
         return _CallListener(self)
 
     def write(self, record: CallRecord) -> None:
@@ -75,7 +79,7 @@ class AttemptLog:
                     self._drop(1, str(error))
 
     def close(self) -> None:
-        """Wait, for two seconds at most, until what was noted is in the file."""
+        """Wait, for two seconds at most, until the waiting records are in the file."""
         self._closing.set()
         if self._process == os.getpid() and (writer := self._writer) is not None:
             writer.join(CLOSE_TIME)
@@ -97,13 +101,13 @@ class AttemptLog:
                     self._drop(len(lines), str(error))
 
     def _append(self, lines: list[bytes]) -> int:
-        """Write as many lines as fit, or set the full file aside. Returns how many were written."""
+        """Write as many lines as fit, or rotate the full file. Returns how many were written."""
         with self.path.open("ab") as file:
             if sys.platform != "win32":
                 fcntl.flock(file, fcntl.LOCK_EX)
             held = os.fstat(file.fileno())
             if not (self.path.exists() and os.path.samestat(held, self.path.stat())):
-                return 0  # Another worker set it aside while we waited for the lock.
+                return 0  # Another process rotated it while we waited for the lock.
             size, fitting = held.st_size, 0
             while fitting < len(lines) and (
                 not size or size + len(lines[fitting]) <= self.max_bytes
@@ -116,8 +120,8 @@ class AttemptLog:
             return fitting
 
     def _drop(self, records: int, why: str) -> None:
-        if not self.dropped:
-            logger.warning("The attempt log %s is losing records: %s.", self.path, why)
+        message = f"The attempt log {self.path} is losing records: {why}."
+        throttled(logging.WARNING, "attempt_log_dropped", message, path=str(self.path))
         self.dropped += records
 
 

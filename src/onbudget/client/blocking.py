@@ -1,4 +1,4 @@
-"""A true deadline for blocking sockets: no operation may outlast the attempt that it serves."""
+"""Deadlines for blocking sockets: no operation may take longer than the current attempt has."""
 
 import ipaddress
 import math
@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-from onbudget.client.current import best_first, current_attempt, note_address, unreachable
+from onbudget.client.current import best_first, current_attempt, note_address, note_unreachable
 from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 
 T = TypeVar("T")
 
 
 def capped_timeout(timeout: float | None) -> float | None:
-    """`timeout`, or less if the attempt is due sooner. `TimeoutError` if it is due now."""
+    """`timeout`, or less if the attempt is due sooner. Raises `TimeoutError` if it is cut now."""
     if (current := current_attempt.get()) is None:
         return timeout
     call, attempt = current
@@ -30,7 +30,7 @@ def capped_timeout(timeout: float | None) -> float | None:
 def wait_with_deadline(
     wait: Callable[[float | None], T], timeout: float | None, expired: type[Exception]
 ) -> T:
-    """Run a wait that can be taken up again, as it must be if its attempt is not cut after all."""
+    """Call `wait` with a capped timeout, and again if the attempt then turns out not to be cut."""
     while True:
         allowed = capped_timeout(timeout)
         try:
@@ -41,12 +41,12 @@ def wait_with_deadline(
 
 
 def small_chunks(data: bytes) -> Iterator[bytes]:
-    """A write's timeout starts afresh whenever the server takes a few bytes, so write a little."""
+    """A write's timeout restarts whenever the server takes a few bytes, so write small chunks."""
     return (data[start : start + 16384] for start in range(0, len(data), 16384))
 
 
-def addresses(host: str, port: int, timeout: float | None) -> list[str]:
-    """Look a name up. That cannot be interrupted, so a thread does it, and may be left behind."""
+def _resolve(host: str, port: int, timeout: float | None) -> list[str]:
+    """Look a name up. That cannot be interrupted, so it runs in a thread that we can abandon."""
     try:
         return [str(ipaddress.ip_address(host.strip("[]")))]
     except ValueError:
@@ -66,15 +66,15 @@ def addresses(host: str, port: int, timeout: float | None) -> list[str]:
 def connect(
     host: str, port: int, timeout: float | None, dial: Callable[[str, float | None], T]
 ) -> T:
-    """Dial each of a name's addresses until one answers. Those that have failed come last."""
-    *others, last = best_first(addresses(host, port, timeout))
+    """Try each of a name's addresses until one answers. Those that have failed come last."""
+    *others, last = best_first(_resolve(host, port, timeout))
     for address in others:
         allowed = capped_timeout(timeout)
         note_address(address)
         try:
-            # Half the time, so that one dead address cannot use up that of the rest.
+            # Half the time, so that one dead address leaves time for the others.
             return dial(address, DEFAULT_OPENING_TIMEOUT if allowed is None else allowed / 2)
         except Exception:
-            unreachable(address)
+            note_unreachable(address)
     note_address(last)
     return dial(last, capped_timeout(timeout))

@@ -12,7 +12,7 @@ never got a connection from our own pool, and says nothing about the dependency.
 
 class AttemptRecord(TypedDict):
     start_ms: float
-    """Since the call began."""
+    """Milliseconds since the call began."""
     duration_ms: float
     ending: Ending
     status: int | None

@@ -1,15 +1,17 @@
-"""The books of a connection pool: who gets which connection, and which are to be closed.
+"""The state of a connection pool: who gets which connection, and which ones must be closed.
 
-Taking and giving back cost the same with 500 connections as with one. Nothing here does I/O or
-waits, so a cancellation can never strike between two entries, and no slot is ever lost.
+Acquiring and releasing cost the same with 500 connections as with one. Nothing here does I/O or
+waits, so a cancellation cannot interrupt an update, and no slot is ever lost.
 """
+
+from __future__ import annotations
 
 import math
 import random
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from onbudget.client.pool_settings import Pool
@@ -24,39 +26,42 @@ class Connection(Protocol):
 C = TypeVar("C", bound=Connection)
 
 EXPECTED_STREAMS = 100
-"""The calls that wait for one new connection, until a host has said how many it takes."""
+"""How many calls may wait for one new connection, until the host has given its own limit."""
 
 
+@dataclass(eq=False)
 class Slot(Generic[C]):
     """An open connection, or the right to open one."""
 
-    def __init__(self, host: "_Host[C]", connection: C, now: float, expires_at: float) -> None:
-        self.host, self.connection, self.expires_at = host, connection, expires_at
-        self.users = 0
-        self.set_aside = False
-        """It takes no more calls, but stays open as long as an idle one would."""
-        self.address: str | None = None
-        self.last_ok = now
-        """When it was opened, or last gave a whole answer."""
+    host: _Host[C]
+    connection: C
+    last_ok: float
+    """When it was opened, or last gave a whole answer."""
+    expires_at: float
+    users: int = 0
+    set_aside: bool = False
+    """It takes no more calls, but stays open as long as an idle one would."""
+    address: str | None = None
 
 
+@dataclass(eq=False)
 class Waiter(Generic[C]):
     """A place in the queue for one host. `wake` is called once it holds a slot."""
 
-    def __init__(self, host: "_Host[C]", wake: Callable[[], object]) -> None:
-        self.host, self.wake = host, wake
-        self.slot: Slot[C] | None = None
+    host: _Host[C]
+    wake: Callable[[], object]
+    slot: Slot[C] | None = None
 
 
 class _Host(Generic[C]):
     def __init__(self, key: Hashable, create: Callable[[], C]) -> None:
         self.key, self.create = key, create
-        self.open = 0
+        self.open, self.streams = 0, EXPECTED_STREAMS
+        # These dicts serve as ordered sets.
         self.idle: dict[Slot[C], None] = {}
         self.aside: dict[Slot[C], None] = {}
+        self.shared: dict[Slot[C], None] = {}  # In use, but HTTP/2 may take more calls.
         self.queue: dict[Waiter[C], None] = {}
-        self.shared: dict[Slot[C], None] = {}  # In use, but HTTP/2 may take more.
-        self.streams = EXPECTED_STREAMS
 
 
 class PoolState(Generic[C]):
@@ -71,11 +76,11 @@ class PoolState(Generic[C]):
         self._idle: dict[Slot[C], None] = {}  # Longest idle first.
         self._lock = threading.RLock()
         self.to_close: deque[C] = deque()
-        """Off the books already. Whoever comes by next closes them."""
+        """These have left the pool. The next call that uses the pool closes them."""
 
     def acquire(self, key: Hashable, create: Callable[[], C], since: float) -> Slot[C] | None:
         """A slot for the host `key`, or `None` if the caller must queue. Its connection is new,
-        or has been good `since` that instant."""
+        or has answered `since` that time."""
         with self._lock:
             now = self._clock()
             expired = now - self._limits.idle_timeout
@@ -104,7 +109,7 @@ class PoolState(Generic[C]):
             self._forget_if_unused(waiter.host)
 
     def release(self, slot: Slot[C], *, clean: bool) -> None:
-        """`clean` is false if an exchange failed or was left unfinished. The connection then takes
+        """`clean` is false if a request failed or was left unfinished. The connection then takes
         no more calls, over HTTP/2 too: it may be dead, or lead to a replica that hangs."""
         with self._lock:
             host, now, limits = slot.host, self._clock(), self._limits
@@ -206,14 +211,3 @@ class PoolState(Generic[C]):
     def _forget_if_unused(self, host: _Host[C]) -> None:
         if not (host.open or host.queue) and self._hosts.get(host.key) is host:
             del self._hosts[host.key]
-
-
-def keepalive_options(limits: Pool) -> list[tuple[int, int, int]]:
-    """Socket options for TCP keep-alive, under the names that this system has for them."""
-    seconds = max(round(min(limits.tcp_keepalive, 32767)), 1)
-    names = ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
-    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-        (socket.IPPROTO_TCP, getattr(socket, name), seconds)
-        for name in names
-        if hasattr(socket, name)
-    ]

@@ -1,5 +1,6 @@
 """The settings of a connection pool."""
 
+import socket
 from dataclasses import dataclass
 
 from onbudget.durations import Duration, Seconds, to_seconds
@@ -8,16 +9,16 @@ from onbudget.retries.policy import to_count
 
 @dataclass(frozen=True, init=False)
 class Pool:
-    """How connections are kept.
+    """How a client keeps its connections.
 
     Args:
-        max_idle: Idle connections kept in all.
-        max_idle_per_host: Idle connections kept for one host.
-        idle_timeout: How long one may sit idle. Keep it under the server's own figure.
-        max_per_host: Connections open to one host. More calls wait, within their time.
-        max_open: Connections open in all.
-        max_age: When a connection is replaced, so that new instances get traffic.
-        tcp_keepalive: The silence after which TCP checks that the peer is still there.
+        max_idle: The most idle connections that are kept, for all hosts together.
+        max_idle_per_host: The most idle connections that are kept for one host.
+        idle_timeout: How long a connection may be idle. Keep it below the server's own timeout.
+        max_per_host: The most open connections to one host. Further calls wait for one.
+        max_open: The most open connections, for all hosts together.
+        max_age: The age at which a connection is replaced, so that new replicas get traffic.
+        tcp_keepalive: How long a connection is silent before TCP checks that it still works.
     """
 
     max_idle: int
@@ -48,3 +49,14 @@ class Pool:
             max_age=to_seconds(max_age, "max_age", zero=False),
             tcp_keepalive=to_seconds(tcp_keepalive, "tcp_keepalive", zero=False),
         )
+
+
+def keepalive_options(limits: Pool) -> list[tuple[int, int, int]]:
+    """Socket options for TCP keep-alive, under the names that this system has for them."""
+    seconds = max(round(min(limits.tcp_keepalive, 32767)), 1)
+    names = ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+        (socket.IPPROTO_TCP, getattr(socket, name), seconds)
+        for name in names
+        if hasattr(socket, name)
+    ]

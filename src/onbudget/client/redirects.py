@@ -1,60 +1,51 @@
-"""One request of the user's, with the redirects that follow it."""
+"""What the requests of one redirect chain share."""
 
+from dataclasses import dataclass
 from math import inf
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from onbudget.client.state import ClientState
-from onbudget.deadlines.timers import Clock
 from onbudget.retries.policy import Policy, fit_library_timeout
+
+Origin: TypeAlias = tuple[str, str]
+"""A scheme, and a host with its port if the URL has one."""
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
 
+@dataclass(eq=False)
 class RedirectChain:
-    """One request of the user's. Each hop of a redirect is a call, and they share one total."""
+    """The user's request and the redirects that follow it. Each is a call, within one total."""
 
-    def __init__(
-        self,
-        client_state: ClientState,
-        policy: Policy,
-        clock: Clock,
-        *,
-        streamed: bool,
-        follows_redirects: bool,
-    ) -> None:
-        self.client_state, self.policy, self.clock = client_state, policy, clock
-        self.streamed, self.follows_redirects = streamed, follows_redirects
-        self.first_origin: tuple[str, str] | None = None
-        self.started: float | None = None
-        self.auth: Any = None
-        """What the adapter needs to run the user's auth again."""
-        self.library_timeout = inf
-        self.keys: dict[tuple[str, str], str] = {}
-        """Our key for each method and path. A write that auth sends again must keep its key."""
+    client: ClientState
+    policy: Policy
+    streamed: bool
+    follows_redirects: bool
+    first_origin: Origin | None = None
+    started: float | None = None
+    auth: Any = None
+    """What the adapter needs to run the user's auth again."""
+    library_timeout: float = inf
+    keys: dict[tuple[str, str], str] | None = None
+    """Our key for each method and path. A write that auth sends again must keep its key."""
 
-    def fit_timeouts(self, longest: float, answer: float | None) -> None:
-        """Make way for timeouts that the user gave the HTTP library: the longest of them, and the
-        one on waiting for an answer."""
+    def fit_timeouts(self, longest: float, read: float | None) -> None:
+        """Keep our defaults from cutting the timeouts that the user gave to the HTTP library."""
         self.policy = fit_library_timeout(self.policy, longest)
-        self.library_timeout = answer or inf
-
-    def is_first_origin(self, origin: tuple[str, str]) -> bool:
-        """Whether `origin` is the one that the user called, or the same host over https."""
-        first_origin = self.first_origin = self.first_origin or origin
-        if origin == first_origin:
-            return True
-        (scheme, host, port), (home_scheme, home_host, home_port) = map(
-            split_origin, (origin, first_origin)
-        )
-        upgraded = (home_scheme, scheme) == ("http", "https")
-        return host == home_host and (upgraded or (scheme, port) == (home_scheme, home_port))
+        self.library_timeout = read or inf
 
     def reads_body(self, status: int) -> bool:
-        """Whether the attempt includes the body. One that the user streams is theirs."""
+        """Whether the attempt includes the body. It does not if the user streams that."""
         return not self.streamed or (self.follows_redirects and status in REDIRECTS)
 
 
-def split_origin(origin: tuple[str, str]) -> tuple[str, str, int]:
+def is_same_service(first: Origin, other: Origin) -> bool:
+    """Whether `other` is the origin that the user called, or the same host over https."""
+    old, new = split_origin(first), split_origin(other)
+    return old == new or (old[0], new[0], new[1]) == ("http", "https", old[1])
+
+
+def split_origin(origin: Origin) -> tuple[str, str, int]:
     scheme, server = origin[0], urlsplit(f"//{origin[1]}")
     return scheme, server.hostname or "", server.port or (443 if scheme == "https" else 80)

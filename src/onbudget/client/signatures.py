@@ -9,10 +9,10 @@ from onbudget.http.semantics import KEY_HEADER
 def replace_signature(
     headers: MutableMapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any]
 ) -> bool:
-    """Change the `headers` that were sent as auth has changed its own, from `old` to `new`.
+    """Apply to `headers` the change that auth has made to its own headers, from `old` to `new`.
 
-    It refuses if auth has made another key, which would be another write, or if the user has
-    replaced a header of auth's, which may be to call as somebody else.
+    It returns `False` and changes nothing if auth has made a new key, which would be a new write,
+    or if the user has replaced one of auth's headers, perhaps to call as somebody else.
     """
     changed = [name for name in (*old, *new) if old.get(name) != new.get(name)]
     key = KEY_HEADER.lower()

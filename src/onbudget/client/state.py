@@ -13,12 +13,9 @@ LogPath: TypeAlias = str | os.PathLike[str] | None
 
 
 class ClientState:
-    """What one client keeps from call to call."""
-
     def __init__(self, policy: Policy | None, attempt_log: LogPath, hooks: Hooks) -> None:
-        self.hooks = hooks
-        self.policy = check_policy(Policy() if policy is None else policy)
-        self.origins = Origins()
+        self.policy = Policy() if policy is None else check_policy(policy)
+        self.hooks, self.origins = hooks, Origins()
         self.log = None
         if attempt_log is not None:
             from onbudget.client.attempt_log import AttemptLog

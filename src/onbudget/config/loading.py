@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import urlsplit
 
 from onbudget.client.pool_settings import Pool
@@ -20,6 +20,7 @@ from onbudget.retries.policy import Policy
 
 if TYPE_CHECKING:
     from onbudget.client.httpx import AsyncClient, Client
+    from onbudget.client.httpx.method_types import AsyncOptions, SyncOptions
 
 DEFAULT_FILE = "onbudget.toml"
 _PREFIX = "ONBUDGET_"
@@ -50,13 +51,13 @@ class Config:
     routes: Mapping[str, RouteSettings]
     dependencies: Mapping[str, DependencySettings]
 
-    def async_client(self, name: str, **options: Any) -> "AsyncClient":
+    def async_client(self, name: str, **options: "Unpack[AsyncOptions]") -> "AsyncClient":
         """A client for `[dependencies.NAME]`. `options` are `AsyncClient`'s."""
         from onbudget.client.httpx import AsyncClient
 
         return AsyncClient(**self._client_options(name, options))
 
-    def client(self, name: str, **options: Any) -> "Client":
+    def client(self, name: str, **options: "Unpack[SyncOptions]") -> "Client":
         """A sync client for `[dependencies.NAME]`. `options` are `Client`'s."""
         from onbudget.client.httpx import Client
 

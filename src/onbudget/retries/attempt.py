@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from onbudget.deadlines.scope import DeadlineScope
 from onbudget.deadlines.timers import EPSILON
@@ -53,12 +53,14 @@ class AttemptState(DeadlineScope):
     retry_paid: bool = False
     """The quota has paid for the attempt after it."""
     cut: bool = False
-    rejected: bool = False
-    """The user's `retry_if` asked for a retry."""
+    retry_if: Literal["running", "rejected"] | None = None
+    """Whether the user's `retry_if` is looking at its result, or has asked for a retry."""
     failure: Failure | None = None
     status: int | None = None
     address: str | None = None
     """The IP address of its connection, if the adapter can see it."""
+    connection: Any = None
+    """The adapter's own record of that connection, if it needs one."""
     inner: InnerCalls | None = None
 
     def enter(self, phase: Phase) -> None:
@@ -69,8 +71,8 @@ class AttemptState(DeadlineScope):
         """The earliest time at which it can reach a limit."""
         if self.header_limit == math.inf or self.phase == "body":
             return self.at
-        since = self.phase_began if self.phase == "headers" else now
-        return min(self.at, since + self.header_limit)
+        limit = (self.phase_began if self.phase == "headers" else now) + self.header_limit
+        return limit if limit < self.at else self.at  # Not `min`, which is several times slower.
 
     def is_due(self, now: float) -> bool:
         return now + EPSILON >= self.next_check(now)

@@ -87,8 +87,11 @@ class Call:
         if ends - now < SHORTEST_ATTEMPT - EPSILON:
             self.ended_by = self.ends_by
             return None
-        if not made and not self._admit(now):
-            return None
+        if not made:
+            self.dependency.in_flight.add(self)
+            limited = self.policy.max_concurrency or self.dependency.breaker.open
+            if limited and not self._admit(now):
+                return None
         attempt = AttemptState(
             self.clock, ends, ends - now, self.scope, made + 1, now, ends, self.header_limit, now
         )
@@ -108,7 +111,6 @@ class Call:
 
     def _admit(self, now: float) -> bool:
         dependency, policy = self.dependency, self.policy
-        dependency.in_flight.add(self)
         if policy.max_concurrency and len(dependency.in_flight) > policy.max_concurrency:
             self.ended_by = "concurrency"
         elif (
@@ -259,7 +261,7 @@ class Call:
         ):
             return "breaker"
         quota = self.dependency.quota
-        if earns < math.inf and not quota.allows_retry(now, requested=requested and earns > 0):
+        if earns < math.inf and not quota.allows_retry(now, requested and earns > 0):
             return "quota"
         return None
 

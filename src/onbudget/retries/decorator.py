@@ -4,7 +4,8 @@ import functools
 import inspect
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, overload
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from onbudget.deadlines.timers import loop_timers
 from onbudget.errors import ConfigError, DeadlineExceeded, status_for
@@ -20,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 On: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 
 _TRANSIENT = (ConnectionError, TimeoutError)
+_REJECTED = Failure("rejected by retry_if", unhealthy=False)
 
 
 @overload
@@ -85,7 +87,8 @@ def _predicate(on: object) -> Callable[[Exception], bool]:
     raise ConfigError(f"on = {on!r} must be an exception class, a tuple of them or a predicate.")
 
 
-class _Function(NamedTuple):
+@dataclass
+class _Function:
     run: Callable[..., Any]
     name: str
     is_transient: Callable[[Exception], bool]
@@ -102,7 +105,7 @@ class _Invocation(Operation[Any]):
         return f"{self._function.name}()"
 
     def classify_result(self, result: Any, attempt: AttemptState) -> Failure | None:
-        return Failure("rejected by retry_if", unhealthy=False) if attempt.rejected else None
+        return _REJECTED if attempt.retry_if == "rejected" else None
 
     def classify_error(self, error: Exception, attempt: AttemptState) -> Failure | None:
         # A call inside the function ran into this attempt's limit, so we must handle that.

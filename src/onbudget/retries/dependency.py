@@ -41,16 +41,16 @@ class Origins:
     """A client's dependencies. A crawler keeps finding new ones, so the oldest are forgotten."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, str, str], Dependency] = {}
+        self._known: dict[tuple[int, tuple[str, str]], Dependency] = {}
         self._lock = Lock()
 
-    def get(self, scheme: str, host: str, policy: Policy) -> Dependency:
-        """`host` includes the port, if the URL has one."""
+    def get(self, origin: tuple[str, str], policy: Policy) -> Dependency:
+        """`origin` is a scheme, and a host with its port if the URL has one."""
         # A forked child starts again, because its parent's calls in flight would never end here.
-        known = self._known.get(key := (os.getpid(), scheme, host))
+        known = self._known.get(key := (os.getpid(), origin))
         if known is not None:
             return known
         with self._lock:
             if len(self._known) >= MAX_ORIGINS:
                 del self._known[next(iter(self._known))]
-            return self._known.setdefault(key, Dependency(host, policy))
+            return self._known.setdefault(key, Dependency(origin[1], policy))

@@ -13,6 +13,8 @@ from onbudget.telemetry import logs
 
 OnAttempt: TypeAlias = Callable[[Attempt], object]
 
+CANNOT_AWAIT = "Sync code cannot await retry_if. Make it a plain function that returns a bool."
+
 
 class Listener:
     """Follows one call. The user's hook, spans, metrics and the attempt log are each one."""
@@ -38,7 +40,7 @@ class Hooks:
 
     def refuse_async(self) -> None:
         if is_async(self.retry_if):
-            raise ConfigError("Sync code cannot await retry_if. Write it with `def`.")
+            raise ConfigError(CANNOT_AWAIT)
 
 
 class UserHook(Listener):

@@ -6,7 +6,7 @@ Anywhere else they are random.
 
 import hashlib
 import itertools
-import uuid
+import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -34,8 +34,7 @@ class DerivedKeys:
         target = hashlib.sha256(f"{method} {url}".encode(errors="surrogatepass")).digest()
         count = next(self._counts.setdefault(target, itertools.count()))  # Atomic for threads.
         digest = hashlib.sha256(b"%b%d:%b" % (target, count, self._seed)).digest()
-        # Some APIs accept only version 4. Without the seed, nobody can tell it from a random one.
-        return str(uuid.UUID(bytes=digest[:16], version=4))
+        return _uuid4(digest[:16])
 
 
 _current: ContextVar[DerivedKeys | None] = ContextVar("onbudget.derived_keys", default=None)
@@ -43,4 +42,11 @@ _current: ContextVar[DerivedKeys | None] = ContextVar("onbudget.derived_keys", d
 
 def new_key(method: str, url: str) -> str:
     derived = _current.get()
-    return derived.next_key(method, url) if derived and derived.open else str(uuid.uuid4())
+    return derived.next_key(method, url) if derived and derived.open else _uuid4(os.urandom(16))
+
+
+def _uuid4(value: bytes) -> str:
+    """Some APIs accept only version 4. Without the seed, a derived key looks like a random one."""
+    import uuid  # It is slow to import, and many programs make no keys.
+
+    return str(uuid.UUID(bytes=value, version=4))

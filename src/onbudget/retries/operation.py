@@ -46,6 +46,8 @@ class Operation(ABC, Generic[T]):
     """The modules of OpenTelemetry's instrumentation for its HTTP library."""
     hooks: Hooks
     listeners: tuple[Listener, ...] = ()
+    propagates_trace = False
+    """Its attempts must carry the trace context. The call's report sets this."""
 
     @abstractmethod
     def subject(self, *, redacted: bool = False) -> str:

@@ -24,9 +24,11 @@ class Quota:
             return self._balance
         return min(self._balance + (now - self._changed_at) * REFILL_RATE, self._initial)
 
-    def allows_retry(self, now: float, *, requested: bool = False) -> bool:
+    def allows_retry(self, now: float, requested: bool = False) -> bool:
         """A retry that the dependency asked for may overdraw, up to what a full quota allows."""
-        return self.balance(now) >= (1 - (MAXIMUM - INITIAL) if requested else 1)
+        return self._balance >= 1 or self.balance(now) >= (
+            1 - (MAXIMUM - INITIAL) if requested else 1
+        )
 
     def add(self, retries: float, now: float) -> None:
         """Earn `retries`, or spend them if the number is negative."""

@@ -13,7 +13,6 @@ from onbudget.errors import ConfigError
 from onbudget.retries.attempt import AttemptState
 from onbudget.retries.call import SHORTEST_ATTEMPT, Call
 from onbudget.retries.health import tell_breaker
-from onbudget.retries.hedging import run_hedged
 from onbudget.retries.operation import AsyncOperation, Operation, SyncOperation
 from onbudget.retries.policy import Policy
 from onbudget.retries.reporting import Report, log_failure, start_report
@@ -52,12 +51,14 @@ class _AttemptTimeout(CancelScope):
 
 async def run_async(call: Call, operation: AsyncOperation[T], timers: Timers) -> T:
     send: Callable[[AttemptState], Awaitable[T]] = operation.send
-    if operation.hooks.retry_if:
+    if operation.hooks.retry_if is not None:
         send = partial(send_and_test_async, operation)
     if report := start_report(call, operation):
         send = report.traced(send, blocking=False)
     try:
         if call.policy.hedge:
+            from onbudget.retries.hedging import run_hedged  # Most programs never need it.
+
             return await run_hedged(call, operation, send, report)
         timeout, now = _AttemptTimeout(timers.loop), call.started
         while attempt := call.begin(now):
@@ -116,7 +117,7 @@ def _attach_error(call: Call, operation: Operation[T], cancellation: BaseExcepti
 
 def run_sync(call: Call, operation: SyncOperation[T]) -> T:
     send: Callable[[AttemptState], T] = operation.send
-    if operation.hooks.retry_if:
+    if operation.hooks.retry_if is not None:
         send = partial(send_and_test_sync, operation)
     if report := start_report(call, operation):
         send = report.traced(send, blocking=True)

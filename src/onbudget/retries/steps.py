@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar, cast
 from onbudget.deadlines.cancel_scope import CancelScope
 from onbudget.deadlines.scope import begin_clean_up
 from onbudget.deadlines.timers import loop_timers
-from onbudget.errors import stopped_waiting
+from onbudget.errors import ConfigError, stopped_waiting
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.call import Call
 from onbudget.retries.health import tell_breaker
+from onbudget.retries.hooks import CANNOT_AWAIT
 from onbudget.retries.operation import AsyncOperation, Operation, SyncOperation
 
 T = TypeVar("T")
@@ -27,26 +28,36 @@ class FailedAttempt(NamedTuple):
 
 async def send_and_test_async(operation: AsyncOperation[T], attempt: AttemptState) -> T:
     """Send an attempt, and ask `retry_if` about its result within the attempt's time."""
-    result, retry_if = await operation.send(attempt), operation.hooks.retry_if
-    if retry_if is not None and operation.is_for_the_caller(result, attempt):
-        try:
-            verdict = retry_if(result)
-            attempt.rejected = bool(await verdict if inspect.isawaitable(verdict) else verdict)
-        except BaseException:
-            await operation.discard(result)
-            raise
+    result = await operation.send(attempt)
+    try:
+        verdict = _ask_retry_if(operation, attempt, result)
+        verdict = await verdict if inspect.isawaitable(verdict) else verdict
+        attempt.retry_if = "rejected" if verdict else None
+    except BaseException:
+        await operation.discard(result)
+        raise
     return result
 
 
 def send_and_test_sync(operation: SyncOperation[T], attempt: AttemptState) -> T:
-    result, retry_if = operation.send(attempt), operation.hooks.retry_if
-    if retry_if is not None and operation.is_for_the_caller(result, attempt):
-        try:
-            attempt.rejected = bool(retry_if(result))
-        except BaseException:
-            operation.discard(result)
-            raise
+    result = operation.send(attempt)
+    try:
+        if inspect.iscoroutine(verdict := _ask_retry_if(operation, attempt, result)):
+            verdict.close()  # It would count as true.
+            raise ConfigError(CANNOT_AWAIT)
+        attempt.retry_if = "rejected" if verdict else None
+    except BaseException:
+        operation.discard(result)
+        raise
     return result
+
+
+def _ask_retry_if(operation: Operation[T], attempt: AttemptState, result: T) -> object:
+    if operation.hooks.retry_if is None or not operation.is_for_the_caller(result, attempt):
+        return False
+    attempt.retry_if = "running"
+    attempt.enter("body")  # The answer has come, so the header timeout is over.
+    return operation.hooks.retry_if(result)
 
 
 def on_result(
@@ -71,6 +82,9 @@ def on_error(
     call: Call, operation: Operation[T], attempt: AttemptState, error: Exception
 ) -> FailedAttempt | None:
     """Account for an attempt that raised. `None` means that the error must be raised at once."""
+    if attempt.retry_if == "running":
+        # The error of a call that `retry_if` made could pass for a write that was never sent.
+        return None
     failure, now = operation.classify_error(error, attempt), call.clock()
     if failure is None:
         if operation.is_answer(error):

@@ -1,10 +1,12 @@
 """aiohttp's connector, with our pool settings and with retries that go somewhere else."""
 
+import asyncio
 import functools
+import math
 import os
 import socket
 import time
-from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
@@ -15,15 +17,31 @@ from onbudget.client.current import (
     enter,
     note_address,
     opening_timeout,
-    reusable_since,
 )
-from onbudget.client.pool import keepalive_options
-from onbudget.client.pool_settings import Pool
+from onbudget.client.pool_settings import Pool, keepalive_options
 from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 
-_RETIRES = "onbudget_retires"
-_SET_ASIDE = "onbudget_set_aside"
-_TRIM_AFTER = 0.05
+_TRIM_EVERY = 0.05
+_READ_SIZE = 120 * 1024
+"""asyncio allocates 256 KiB for each read. From 128 KiB up, glibc may map and unmap that memory
+each time, which takes a quarter of the time of a small request."""
+
+
+@dataclass(slots=True)
+class _Info:
+    """What we know about one connection. It is the `onbudget` attribute of aiohttp's protocol."""
+
+    address: str | None = None
+    expires_at: float = math.inf
+    set_aside: bool = False
+    """It takes no more calls, and is closed once it has been idle for long enough."""
+
+
+def _info(protocol: Any) -> _Info:
+    if not hasattr(protocol, "onbudget"):
+        peer = protocol.transport and protocol.transport.get_extra_info("peername")
+        protocol.onbudget = _Info(peer[0] if peer else None)
+    return protocol.onbudget  # type: ignore[no-any-return]
 
 
 def adopt(connector: aiohttp.BaseConnector) -> None:
@@ -33,12 +51,6 @@ def adopt(connector: aiohttp.BaseConnector) -> None:
         connector.__class__ = _attempt_aware(base)
 
 
-def set_aside(response: aiohttp.ClientResponse) -> None:
-    """Its connection takes no more calls, and is closed once it has been idle for long enough."""
-    if response._protocol is not None:
-        vars(response._protocol)[_SET_ASIDE] = True
-
-
 @functools.cache
 def _attempt_aware(base: type) -> type:
     bases = (_AttemptAware,) if base is aiohttp.TCPConnector else (_AttemptAware, base)
@@ -46,21 +58,32 @@ def _attempt_aware(base: type) -> type:
 
 
 class _AttemptAware(aiohttp.TCPConnector):
-    """Says how far an attempt has got, and keeps it away from connections that may have failed."""
+    """Records how far an attempt has got, and keeps it from connections that may have failed."""
 
     _process: int | None = None
 
-    async def _get(self, key: Any, *args: Any) -> Any:
+    async def _get(self, key: Any, traces: Any) -> Any:
         if self._process != os.getpid():
             self._process = os.getpid()
-            self._conns.clear()  # They are the parent's, so they are not ours to close.
-        idle, since = self._conns.get(key) or deque(), reusable_since()
-        for newer, (protocol, released) in enumerate(reversed(idle)):
-            if released >= since and protocol.is_connected() and _SET_ASIDE not in vars(protocol):
-                del idle[-1 - newer]
-                idle.appendleft((protocol, released))  # aiohttp takes the first.
-                if (connection := await super()._get(key, *args)) is not None:
-                    _note_address(connection.transport)
+            self._conns.clear()  # They belong to the parent process, so we must not close them.
+        if not (idle := self._conns.get(key)):
+            return None
+        current = current_attempt.get()
+        since = -math.inf if current is None else current[0].reusable_since(current[1])
+        position = len(idle)
+        while position:  # The newest first: the server is the least likely to have closed it.
+            position -= 1
+            protocol, released = entry = idle[position]
+            info = getattr(protocol, "onbudget", None) or _info(protocol)
+            if info.expires_at <= time.monotonic():
+                protocol.close()
+                del idle[position]
+            elif released >= since and not info.set_aside and protocol.is_connected():
+                del idle[position]
+                idle.appendleft(entry)  # aiohttp takes the first.
+                connection = await super()._get(key, traces)
+                if connection is not None and current is not None:
+                    current[1].address, current[1].connection = info.address, info
                 return connection
         return None
 
@@ -78,26 +101,21 @@ class _AttemptAware(aiohttp.TCPConnector):
         enter("connect")
         protocol = await super()._create_connection(req, traces, timeout)
         enter("headers")
-        _note_address(protocol.transport)
+        if current := current_attempt.get():
+            info = _info(protocol)
+            current[1].address, current[1].connection = info.address, info
         return protocol
-
-
-def _note_address(transport: Any) -> None:
-    if transport is not None and (peer := transport.get_extra_info("peername")):
-        note_address(peer[0])
 
 
 class Connector(_AttemptAware):
     """Applies the pool's settings, and the policy's limits on opening a connection."""
 
     def __init__(self, limits: Pool) -> None:
-        options = keepalive_options(limits)
-        self._limits = limits
-        self._trimming = False
+        self._limits, self._trimming = limits, False
 
         def open_socket(address: Any) -> socket.socket:
             sock = socket.socket(*address[:3])
-            for option in options:
+            for option in keepalive_options(limits):
                 sock.setsockopt(*option)
             return sock
 
@@ -110,35 +128,42 @@ class Connector(_AttemptAware):
 
     async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> Any:
         if timeout.sock_connect is None:
-            timeout = aiohttp.ClientTimeout(sock_connect=_one_limit(tls=req.is_ssl()))
+            timeout = aiohttp.ClientTimeout(sock_connect=_connect_timeout(tls=req.is_ssl()))
         protocol = await super()._create_connection(req, traces, timeout)
-        vars(protocol)[_RETIRES] = time.monotonic() + self._limits.max_age
+        _info(protocol).expires_at = time.monotonic() + self._limits.max_age
+        if protocol.transport is not None and hasattr(protocol.transport, "max_size"):
+            protocol.transport.max_size = _READ_SIZE
+        if not self._trimming:
+            self._trim_later()
         return protocol
 
-    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
-        old = time.monotonic() >= getattr(protocol, _RETIRES, 0.0)
-        super()._release(key, protocol, should_close=should_close or old)
-        if not self._trimming:
-            # Not at once: aiohttp releases a whole batch before any of its tasks asks again.
-            self._trimming = True
-            self._loop.call_later(_TRIM_AFTER, self._trim)
+    def _trim_later(self) -> None:
+        # Not at each release: aiohttp releases a whole batch before any of its tasks asks again.
+        self._trimming = True
+        asyncio.get_running_loop().call_later(_TRIM_EVERY, self._trim)
 
     def _trim(self) -> None:
-        self._trimming, room = False, self._limits.max_idle
+        """Close the idle connections that are over the limits."""
+        self._trimming, room, per_host = (
+            False,
+            self._limits.max_idle,
+            self._limits.max_idle_per_host,
+        )
+        in_use, most = len(self._acquired), 0
         for key, idle in list(self._conns.items()):
-            while len(idle) > min(room, self._limits.max_idle_per_host):
+            while len(idle) > min(room, per_host):
                 idle.popleft()[0].close()
-            room -= len(idle)
+            room, most = room - len(idle), max(most, len(idle))
             if not idle:
                 del self._conns[key]
+        if in_use > min(room, per_host - most):  # There may be too many once they are released.
+            self._trim_later()
 
 
-def _one_limit(*, tls: bool) -> float | None:
+def _connect_timeout(*, tls: bool) -> float | None:
     """aiohttp has one limit for connecting and for TLS, so limits that were set are added up."""
-    if not tls or (current := current_attempt.get()) is None:
-        return opening_timeout("connect")
-    call, attempt = current
-    connect, handshake = call.policy.connect_timeout, call.policy.tls_timeout
-    if connect is None and handshake is None:
-        return call.opening_timeout(attempt, None)
-    return (connect or DEFAULT_OPENING_TIMEOUT) + (handshake or DEFAULT_OPENING_TIMEOUT)
+    if tls and (current := current_attempt.get()):
+        limits = current[0].policy.connect_timeout, current[0].policy.tls_timeout
+        if any(limits):
+            return sum(limit or DEFAULT_OPENING_TIMEOUT for limit in limits)
+    return opening_timeout("connect")

@@ -1,4 +1,6 @@
-"""An aiohttp session that puts the rules around each hop."""
+"""An aiohttp session whose requests follow a policy."""
+
+from __future__ import annotations
 
 import math
 import warnings
@@ -6,27 +8,38 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import aiohttp
 
 from onbudget.client.aiohttp.connector import Connector, adopt
-from onbudget.client.aiohttp.exchange import AiohttpExchange
+from onbudget.client.aiohttp.exchange import AiohttpExchange, MiddlewareExchange
+from onbudget.client.aiohttp.private import check, check_session
 from onbudget.client.pool_settings import Pool
 from onbudget.client.redirects import RedirectChain
 from onbudget.client.state import ClientState, LogPath, check_policy
-from onbudget.deadlines.timers import clock, loop_timers
+from onbudget.deadlines.timers import loop_timers
 from onbudget.retries.hooks import Hooks, OnAttempt
 from onbudget.retries.policy import Policy
 from onbudget.retries.runners import run_async
 from onbudget.telemetry.instrumentations import is_replaced, not_suppressing, suppressing
 
+if TYPE_CHECKING:
+    from aiohttp.client import _RequestContextManager, _RequestOptions
+    from aiohttp.typedefs import StrOrURL
+
+    class _Options(_RequestOptions, total=False):
+        policy: Policy | None
+        stream: bool
+
+
+check()
+
 _NO_TIMEOUT = aiohttp.ClientTimeout()
-"""The session's timeout if the user gives none. It sets no limit, and leaves that to the policy."""
+"""The session's timeout if the user gives none. It leaves all limits to the policy."""
 
 with warnings.catch_warnings():
-    # aiohttp discourages subclasses, but a middleware cannot see that hops belong together.
-    warnings.simplefilter("ignore", DeprecationWarning)
+    warnings.simplefilter("ignore", DeprecationWarning)  # aiohttp discourages subclasses.
 
     # From its own module, so that a test's mock of `aiohttp.ClientSession` cannot become our base.
     class ClientSession(aiohttp.client.ClientSession):
@@ -51,45 +64,69 @@ with warnings.catch_warnings():
                 options["connector"] = Connector(pool or Pool())
             adopt(options["connector"])
             super().__init__(*args, **{"timeout": _NO_TIMEOUT, **options})
-            # By itself, aiohttp would send a request again after a disconnect.
+            check_session(self)
             self._retry_connection = False
+            self._users_middlewares = options.get("middlewares") or ()
+            self._has_timeout = self.timeout is not _NO_TIMEOUT
+
+        if TYPE_CHECKING:
+
+            def request(
+                self, method: str, url: StrOrURL, **options: Unpack[_Options]
+            ) -> _RequestContextManager: ...
+            def get(self, url: StrOrURL, **options: Unpack[_Options]) -> _RequestContextManager: ...
+
+            options = head = post = put = patch = delete = get
 
         def _request(
-            self, *args: Any, policy: Policy | None = None, stream: bool = False, **options: Any
+            self,
+            method: str,
+            str_or_url: StrOrURL,
+            *,
+            policy: Policy | None = None,
+            stream: bool = False,
+            middlewares: Sequence[aiohttp.ClientMiddlewareType] | None = None,
+            allow_redirects: bool = True,
+            **options: Any,
         ) -> Coroutine[Any, Any, aiohttp.ClientResponse]:
             policy = self._onbudget.policy if policy is None else check_policy(policy)
-            follows_redirects = options.get("allow_redirects", True)
-            chain = RedirectChain(
-                self._onbudget,
-                policy,
-                clock(),
-                streamed=stream,
-                follows_redirects=follows_redirects,
+            chain = RedirectChain(self._onbudget, policy, stream, allow_redirects)
+            if self._has_timeout or "timeout" in options:
+                _fit_timeout(chain, options, self.timeout)
+            theirs = self._users_middlewares if middlewares is None else middlewares
+            ours: Any = partial(_call, chain, theirs)
+            send = super()._request
+            if is_replaced(AiohttpExchange.instrumentation):
+                ours = partial(_within, not_suppressing, ours)
+                send = partial(_within, suppressing, send)
+            return send(
+                method, str_or_url, allow_redirects=allow_redirects, middlewares=(ours,), **options
             )
-            timeout = options.get("timeout", self._timeout)
-            if timeout is None or isinstance(timeout, int | float):
-                timeout = aiohttp.ClientTimeout(timeout)
-            elif not isinstance(timeout, aiohttp.ClientTimeout):  # Such as aiohttp's own sentinel.
-                timeout = self._timeout
-            if timeout is not _NO_TIMEOUT:
-                # To aiohttp, 0 also means no limit.
-                waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
-                chain.fit_timeouts(max(*waits, timeout.sock_connect or 0), min(waits))
-            if (total := timeout.total) and 0 < total <= chain.policy.call_limit:
-                chain.policy = _with_total(chain.policy, total)
-                options["timeout"] = _a_moment_later(timeout)
-            theirs = options.get("middlewares")
-            theirs = self._middlewares if theirs is None else theirs
-            hop = partial(_hop, chain, theirs or ())
-            if not is_replaced(AiohttpExchange.instrumentation):
-                options["middlewares"] = (hop,)
-                return super()._request(*args, **options)
-            options["middlewares"] = (partial(_within, not_suppressing, hop),)
-            return _within(suppressing, partial(super()._request, *args, **options))
 
         async def close(self) -> None:
             await super().close()
             await self._onbudget.aclose()
+
+
+def _fit_timeout(
+    chain: RedirectChain, options: dict[str, Any], default: aiohttp.ClientTimeout
+) -> None:
+    """Fit the chain's policy to the user's `timeout`, and the `timeout` in `options` to that."""
+    timeout = options.get("timeout", default)
+    if timeout is None or isinstance(timeout, int | float):
+        timeout = aiohttp.ClientTimeout(timeout)
+    elif not isinstance(timeout, aiohttp.ClientTimeout):  # Such as aiohttp's own sentinel.
+        timeout = default
+    if timeout is not _NO_TIMEOUT:
+        # To aiohttp, 0 also means no limit.
+        waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
+        chain.fit_timeouts(max(*waits, timeout.sock_connect or 0), min(waits))
+    if (total := timeout.total) and 0 < total <= chain.policy.call_limit:
+        # aiohttp's `total` cancels the task, which tells us nothing about the dependency. So our
+        # own total ends the call first. aiohttp's still limits a body that the user streams.
+        chain.policy = _with_total(chain.policy, total)
+        others = timeout.connect, timeout.sock_read, timeout.sock_connect, timeout.ceil_threshold
+        options["timeout"] = aiohttp.ClientTimeout(total + 0.25, *others)
 
 
 @lru_cache(maxsize=128)
@@ -97,33 +134,28 @@ def _with_total(policy: Policy, total: float) -> Policy:
     return replace(policy, total=total)
 
 
-def _a_moment_later(timeout: aiohttp.ClientTimeout) -> aiohttp.ClientTimeout:
-    """aiohttp's `total` cancels the task, which would tell us nothing of the dependency. So our
-    own total ends the call first. aiohttp's still limits a body that the user streams."""
-    assert timeout.total is not None
-    return aiohttp.ClientTimeout(
-        timeout.total + 0.25,
-        timeout.connect,
-        timeout.sock_read,
-        timeout.sock_connect,
-        timeout.ceil_threshold,
-    )
-
-
 async def _within(
     block: Callable[[], AbstractContextManager[None]],
     send: Callable[..., Awaitable[aiohttp.ClientResponse]],
     *args: Any,
+    **options: Any,
 ) -> aiohttp.ClientResponse:
     with block():
-        return await send(*args)
+        return await send(*args, **options)
 
 
-def _hop(
+def _call(
     chain: RedirectChain,
     middlewares: Sequence[aiohttp.ClientMiddlewareType],
     request: aiohttp.ClientRequest,
     handler: aiohttp.ClientHandlerType,
 ) -> Awaitable[aiohttp.ClientResponse]:
-    exchange = AiohttpExchange(chain, request, middlewares, handler)
-    return run_async(exchange.call, exchange, loop_timers())
+    """Our middleware. aiohttp runs it once for each request of the chain."""
+    timers = loop_timers()
+    if middlewares:
+        exchange: AiohttpExchange = MiddlewareExchange(
+            middlewares, chain, timers.clock, request, handler
+        )
+    else:
+        exchange = AiohttpExchange(chain, timers.clock, request, handler)
+    return run_async(exchange.call, exchange, timers)

@@ -1,4 +1,4 @@
-"""Run the user's auth again for each attempt, since a signature may be good for one use only."""
+"""Run the user's auth again for each attempt, because a signature may be valid only once."""
 
 from collections.abc import AsyncGenerator, Generator
 from contextlib import suppress
@@ -15,10 +15,10 @@ AsyncFlow: TypeAlias = AsyncGenerator[httpx2.Request, httpx2.Response]
 
 
 class RenewableAuth(httpx2.Auth):
-    """Stands between httpx2 and the user's auth, for one request.
+    """Wraps the user's auth, for one request.
 
     A retry closes the auth's flow and starts another, which then gets the response. Two flows are
-    never open at once, since one may hold a lock.
+    never open at once, because one may hold a lock.
     """
 
     def __init__(self, auth: httpx2.Auth) -> None:
@@ -33,7 +33,7 @@ class RenewableAuth(httpx2.Auth):
         return cls(httpx2.FunctionAuth(auth)) if callable(auth) else None
 
     def signed(self, request: httpx2.Request) -> bool:
-        """Whether the flow gave `request` as the user's. A redirect or a token request is not."""
+        """Whether `request` is the user's own, and not a redirect or a request for a token."""
         return request is self._signed
 
     def sync_auth_flow(self, request: httpx2.Request) -> Flow:
@@ -80,7 +80,7 @@ class RenewableAuth(httpx2.Auth):
                 response = await client._send_single_request(request)
                 await response.aread()
             except BaseException:
-                # Or it would take the answer to an earlier attempt for that of its token request.
+                # Otherwise it would mistake an earlier attempt's response for its token.
                 await self._flow.aclose()
                 raise
             try:
@@ -90,10 +90,10 @@ class RenewableAuth(httpx2.Auth):
         return self._merge(sent, request)
 
     def _begin(self, request: httpx2.Request) -> None:
-        self._users, self._unsigned = request, duplicate(request)
+        self._users_request, self._unsigned = request, duplicate(request)
 
     def _note(self, request: httpx2.Request) -> httpx2.Request:
-        if _same_target(request, self._users):
+        if _same_target(request, self._users_request):
             if self._signed is not None:
                 # It answers a challenge, which a new flow will not see. So start from this one.
                 self._unsigned = duplicate(request)
@@ -105,7 +105,7 @@ class RenewableAuth(httpx2.Auth):
     def _fresh_copy(self) -> httpx2.Request:
         fresh = duplicate(self._unsigned)
         if not isinstance(fresh.stream, httpx2.ByteStream):  # The auth may have read it.
-            vars(fresh).update(vars(self._users), url=fresh.url, headers=fresh.headers)
+            vars(fresh).update(vars(self._users_request), url=fresh.url, headers=fresh.headers)
         return fresh
 
     def _merge(self, sent: httpx2.Request, signed: httpx2.Request) -> httpx2.Request:

@@ -1,4 +1,4 @@
-"""Send a request's body again, byte for byte, or know that it cannot be."""
+"""Find out whether a request's body can be sent again, and rewind it if it can."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -46,7 +46,7 @@ class Upload:
         if isinstance(source, list | tuple):
             return "bytes"
         if isinstance(stream, httpx2.SyncByteStream) and seekable(source):
-            # Noted on the stream, which a redirect or a challenge brings back with its file read.
+            # Kept on the stream, because after a redirect or a challenge the file has been read.
             start = vars(stream).setdefault("onbudget_start", source.tell())  # type: ignore[union-attr]
             self._rewind = source, start
             return "seekable"
@@ -61,31 +61,31 @@ class Upload:
     def stream_for(self, attempt: AttemptState, *, blocking: bool) -> Any:
         if blocking:
             fits = isinstance(self._stream, httpx2.SyncByteStream)
-            return _Blocking(self, attempt) if fits else self._stream
+            return _SyncUpload(self, attempt) if fits else self._stream
         fits = isinstance(self._stream, httpx2.AsyncByteStream) or self._rewind is not None
-        return _Async(self, attempt) if fits else self._stream
+        return _AsyncUpload(self, attempt) if fits else self._stream
 
 
 class _Sending:
-    """Keeps the wait for the response's headers from starting before the body is out."""
+    """Sends the body. The header timeout starts only once it has been sent."""
 
     def __init__(self, upload: Upload, attempt: AttemptState) -> None:
         self._upload, self._attempt = upload, attempt
 
     def _begin(self) -> Any:
-        self._upload.rewind()  # Here, since the pool sends a refused HTTP/2 stream again.
+        self._upload.rewind()  # Here, because the pool sends a refused HTTP/2 stream again.
         self._upload.started = True
         self._attempt.enter("send")
         return self._upload._stream
 
 
-class _Blocking(_Sending, httpx2.SyncByteStream):
+class _SyncUpload(_Sending, httpx2.SyncByteStream):
     def __iter__(self) -> Iterator[bytes]:
         yield from self._begin()
         self._attempt.enter("headers")
 
 
-class _Async(_Sending, httpx2.AsyncByteStream):
+class _AsyncUpload(_Sending, httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         stream = self._begin()
         if isinstance(stream, httpx2.AsyncByteStream):

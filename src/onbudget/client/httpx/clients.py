@@ -1,40 +1,57 @@
 """`AsyncClient` and `Client`: httpx2's own, with a policy and our pool."""
 
+from __future__ import annotations
+
+import functools
+import inspect
 import math
 import time
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import httpx2
-
-# From their own module, so that a test which has replaced `httpx2.Client` cannot become our base.
-from httpx2._client import AsyncClient as AsyncBase
-from httpx2._client import Client as Base
 from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
 
 from onbudget.client.httpx.auth import RenewableAuth
-from onbudget.client.httpx.exchanges import DEFAULT_TIMEOUT, AsyncExchange, BlockingExchange, origin
-from onbudget.client.httpx.options import POLICY, ClientOptions, takes_policy, verb
+from onbudget.client.httpx.exchanges import DEFAULT_TIMEOUT, AsyncExchange, SyncExchange, origin
+from onbudget.client.httpx.private import check_httpx2
 from onbudget.client.pool_settings import Pool
 from onbudget.client.redirects import RedirectChain
 from onbudget.client.state import ClientState, check_policy
-from onbudget.deadlines.timers import Clock, loop_timers
+from onbudget.deadlines.timers import loop_timers
 from onbudget.errors import ConfigError
 from onbudget.retries.hooks import Hooks
 from onbudget.retries.policy import Policy
 from onbudget.retries.runners import refuse_hedge, run_async, run_sync
 
-# httpx2 passes nothing but the request from `send` down to each hop, and auth may swap that.
+if TYPE_CHECKING:
+    from onbudget.client.httpx.method_types import (
+        AsyncBase,
+        AsyncOptions,
+        SendOptions,
+        SyncBase,
+        SyncOptions,
+    )
+else:
+    # From their own module, so that a test's mock of `httpx2.Client` cannot become our base.
+    from httpx2._client import AsyncClient as AsyncBase
+    from httpx2._client import Client as SyncBase
+
+check_httpx2()
+
+_POLICY = "onbudget.policy"
+"""The request extension that takes a method's `policy=` to `send`."""
+
+# httpx2 passes only the request from `send` down to each redirect, and auth may replace that.
 _chain: ContextVar[RedirectChain] = ContextVar("onbudget.chain")
 
 
 class _Common:
     auth: httpx2.Auth | None
     follow_redirects: bool
-    _transport_for_url: Callable[[httpx2.URL], Any]
+    timeout: httpx2.Timeout
 
-    def __init__(self, **options: Unpack[ClientOptions]) -> None:
+    def __init__(self, **options: Any) -> None:
         pool = options.pop("pool", None)
         if pool is not None and "limits" in options:
             raise ConfigError("pool and limits both set the pool. Give one of them.")
@@ -42,9 +59,8 @@ class _Common:
         self._onbudget = ClientState(
             options.pop("policy", None), options.pop("attempt_log", None), hooks
         )
-        self._pool_limits = (
-            _from_limits(options["limits"]) if "limits" in options else pool or Pool()
-        )
+        self._limits = _from_limits(options["limits"]) if "limits" in options else pool or Pool()
+        self._own_transports: list[object] = []
         super().__init__(**{"timeout": DEFAULT_TIMEOUT, **options})
         self._users_pools = []
         for transport in (options.get("transport"), *(options.get("mounts") or {}).values()):
@@ -57,21 +73,34 @@ class _Common:
     def policy(self) -> Policy:
         return self._onbudget.policy
 
+    def _init_transport(self, *args: Any, **options: Any) -> Any:
+        make = super()._init_transport  # type: ignore[misc]
+        return options.get("transport") or self._with_pool(make(*args, **options), options, False)
+
+    def _init_proxy_transport(self, *args: Any, **options: Any) -> Any:
+        make = super()._init_proxy_transport  # type: ignore[misc]
+        return self._with_pool(make(*args, **options), options, True)
+
+    def _with_pool(self, transport: Any, options: dict[str, Any], proxied: bool) -> Any:
+        from onbudget.client.httpx.pools import AsyncPool, SyncPool
+
+        kind = AsyncPool if isinstance(self, AsyncBase) else SyncPool
+        # Without TLS nothing is negotiated, so the user must have ruled HTTP/1 out.
+        cleartext = not (proxied or options["http1"])
+        transport._pool = kind(transport._pool, self._limits, options["http2"], cleartext)
+        self._own_transports.append(transport)
+        return transport
+
     def _start_chain(
-        self, request: httpx2.Request, policy: Policy | None, clock: Clock, options: dict[str, Any]
+        self, request: httpx2.Request, policy: Policy | None, stream: bool, options: SendOptions
     ) -> RedirectChain:
-        self._set_timeout(request)  # type: ignore[attr-defined]
-        policy = check_policy(policy or request.extensions.get(POLICY, self._onbudget.policy))
-        follows_redirects = options.get("follow_redirects")
-        follows_redirects = (
-            follows_redirects if isinstance(follows_redirects, bool) else self.follow_redirects
-        )
-        streamed = options.get("stream", False)
-        chain = RedirectChain(
-            self._onbudget, policy, clock, streamed=streamed, follows_redirects=follows_redirects
-        )
-        chain.first_origin = origin(request.url)  # The first hop may be auth's, to fetch a token.
-        timeouts = request.extensions["timeout"]
+        policy = check_policy(policy or request.extensions.get(_POLICY, self._onbudget.policy))
+        follows = options.get("follow_redirects")
+        follows = follows if isinstance(follows, bool) else self.follow_redirects
+        # The origin is given here, because auth may first fetch a token from another one.
+        chain = RedirectChain(self._onbudget, policy, stream, follows, origin(request.url))
+        timeouts = request.extensions.get("timeout")
+        timeouts = self.timeout.as_dict() if timeouts is None else timeouts
         if limits := [each for each in timeouts.values() if each is not DEFAULT_TIMEOUT]:
             read = timeouts.get("read")
             longest = max(math.inf if each is None else each for each in limits)
@@ -87,15 +116,11 @@ class _Common:
 
 def _from_limits(limits: httpx2.Limits) -> Pool:
     """The pool that httpx2's `limits=` asks for. There, `None` means no limit."""
-    unlimited = 2**31
-    idle = (
-        unlimited if limits.max_keepalive_connections is None else limits.max_keepalive_connections
-    )
-    expiry = math.inf if limits.keepalive_expiry is None else limits.keepalive_expiry
+    unlimited, idle = 2**31, limits.max_keepalive_connections
     return Pool(
-        max_idle=idle,
-        max_idle_per_host=idle,
-        idle_timeout=expiry,
+        max_idle=unlimited if idle is None else idle,
+        max_idle_per_host=unlimited if idle is None else idle,
+        idle_timeout=math.inf if limits.keepalive_expiry is None else limits.keepalive_expiry,
         max_open=limits.max_connections,
         max_per_host=limits.max_connections or unlimited,
     )
@@ -108,53 +133,35 @@ class AsyncClient(_Common, AsyncBase):
         policy: The policy of each call. Every request method takes one too.
         pool: How connections are kept.
         attempt_log: A file to which each call's attempts are written, for `onbudget plan`.
+        on_attempt: Gets an `Attempt` each time that one ends.
+        retry_if: Gets a response that would be returned, and returns `True` to ask for a retry.
         options: httpx2's own.
     """
 
-    _own_transports: tuple[object, ...] = ()
-
-    build_request = takes_policy(AsyncBase.build_request)
-    request = takes_policy(AsyncBase.request)
-    stream = takes_policy(AsyncBase.stream)
-    sse = takes_policy(AsyncBase.sse)
-    get = verb(AsyncBase.get)  # type: ignore[assignment]
-    head = verb(AsyncBase.head)  # type: ignore[assignment]
-    options = verb(AsyncBase.options)  # type: ignore[assignment]
-    query = verb(AsyncBase.query)  # type: ignore[assignment]
-    post = verb(AsyncBase.post)  # type: ignore[assignment]
-    put = verb(AsyncBase.put)  # type: ignore[assignment]
-    patch = verb(AsyncBase.patch)  # type: ignore[assignment]
-    delete = verb(AsyncBase.delete)  # type: ignore[assignment]
+    def __init__(self, **options: Unpack[AsyncOptions]) -> None:
+        super().__init__(**options)
 
     async def send(
-        self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
+        self,
+        request: httpx2.Request,
+        *,
+        stream: bool = False,
+        policy: Policy | None = None,
+        **options: Unpack[SendOptions],
     ) -> httpx2.Response:
-        token = _chain.set(self._start_chain(request, policy, loop_timers().clock, options))
+        token = _chain.set(self._start_chain(request, policy, stream, options))
         try:
-            return await super().send(request, **options)
+            return await super().send(request, stream=stream, **options)
         finally:
             _chain.reset(token)
 
     async def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
-        exchange = AsyncExchange(self, _chain.get(), request)
-        return await run_async(exchange.call, exchange, loop_timers())
+        timers = loop_timers()
+        exchange = AsyncExchange(self, _chain.get(), timers.clock, request)
+        return await run_async(exchange.call, exchange, timers)
 
-    def _uses_other_sockets(self, url: httpx2.URL) -> bool:
-        """Whether the sockets that serve `url` are out of our reach."""
-        return self._transport_for_url(url) not in self._own_transports
-
-    def _init_transport(self, *args: Any, **options: Any) -> httpx2.AsyncBaseTransport:
-        return options.get("transport") or self._pooled(super()._init_transport(*args, **options))
-
-    def _init_proxy_transport(self, *args: Any, **options: Any) -> httpx2.AsyncBaseTransport:
-        return self._pooled(super()._init_proxy_transport(*args, **options))
-
-    def _pooled(self, transport: Any) -> httpx2.AsyncBaseTransport:
-        from onbudget.client.httpx.pools import AsyncPool
-
-        transport._pool = AsyncPool(transport._pool, self._pool_limits)
-        self._own_transports += (transport,)
-        return transport  # type: ignore[no-any-return]
+    def _controls_sockets(self, url: httpx2.URL) -> bool:
+        return self._transport_for_url(url) in self._own_transports
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -165,56 +172,36 @@ class AsyncClient(_Common, AsyncBase):
         await self._onbudget.aclose()
 
 
-class Client(_Common, Base):
+class Client(_Common, SyncBase):
     """`httpx2.Client`, with the arguments and the rules of `AsyncClient`. It cannot hedge."""
 
-    build_request = takes_policy(Base.build_request)
-    request = takes_policy(Base.request)
-    stream = takes_policy(Base.stream)
-    sse = takes_policy(Base.sse)
-    get = verb(Base.get)  # type: ignore[assignment]
-    head = verb(Base.head)  # type: ignore[assignment]
-    options = verb(Base.options)  # type: ignore[assignment]
-    query = verb(Base.query)  # type: ignore[assignment]
-    post = verb(Base.post)  # type: ignore[assignment]
-    put = verb(Base.put)  # type: ignore[assignment]
-    patch = verb(Base.patch)  # type: ignore[assignment]
-    delete = verb(Base.delete)  # type: ignore[assignment]
-
-    def __init__(self, **options: Unpack[ClientOptions]) -> None:
+    def __init__(self, **options: Unpack[SyncOptions]) -> None:
         super().__init__(**options)
         refuse_hedge(self.policy)
         self._onbudget.hooks.refuse_async()
 
     def send(
-        self, request: httpx2.Request, *, policy: Policy | None = None, **options: Any
+        self,
+        request: httpx2.Request,
+        *,
+        stream: bool = False,
+        policy: Policy | None = None,
+        **options: Unpack[SendOptions],
     ) -> httpx2.Response:
-        chain = self._start_chain(request, policy, time.monotonic, options)
+        chain = self._start_chain(request, policy, stream, options)
         refuse_hedge(chain.policy)
         token = _chain.set(chain)
         try:
-            return super().send(request, **options)
+            return super().send(request, stream=stream, **options)
         finally:
             _chain.reset(token)
 
     def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
-        exchange = BlockingExchange(self, _chain.get(), request)
+        exchange = SyncExchange(self, _chain.get(), time.monotonic, request)
         return run_sync(exchange.call, exchange)
 
-    def _uses_other_sockets(self, url: httpx2.URL) -> bool:
-        return not isinstance(self._transport_for_url(url), HTTPTransport)
-
-    def _init_transport(self, *args: Any, **options: Any) -> httpx2.BaseTransport:
-        return options.get("transport") or self._pooled(super()._init_transport(*args, **options))
-
-    def _init_proxy_transport(self, *args: Any, **options: Any) -> httpx2.BaseTransport:
-        return self._pooled(super()._init_proxy_transport(*args, **options))
-
-    def _pooled(self, transport: Any) -> httpx2.BaseTransport:
-        from onbudget.client.httpx.pools import BlockingPool
-
-        transport._pool = BlockingPool(transport._pool, self._pool_limits)
-        return transport  # type: ignore[no-any-return]
+    def _controls_sockets(self, url: httpx2.URL) -> bool:
+        return isinstance(self._transport_for_url(url), HTTPTransport)
 
     def close(self) -> None:
         super().close()
@@ -223,3 +210,31 @@ class Client(_Common, Base):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._onbudget.close()
+
+
+def _add_policy_argument(owner: Any, name: str, *, awaited: bool) -> None:
+    """Override one of httpx2's methods. As in any subclass, the original is looked up at each
+    call, so `mock.patch` reaches it, and only while the patch lasts."""
+
+    def call(client: Any, /, *args: Any, policy: Policy | None = None, **options: Any) -> Any:
+        if policy is not None:
+            extensions = options.get("extensions") or {}
+            options["extensions"] = {**extensions, _POLICY: check_policy(policy)}
+        return getattr(super(owner, client), name)(*args, **options)
+
+    async def call_async(*args: Any, **options: Any) -> Any:
+        return await call(*args, **options)
+
+    wrapper: Any = call_async if awaited else call
+    if (original := getattr(owner, name, None)) is None:
+        return  # An older httpx2 does not have every method.
+    if inspect.isfunction(original) and original.__module__.startswith("httpx2"):
+        functools.update_wrapper(wrapper, original)
+    setattr(owner, name, wrapper)
+
+
+for _client in (AsyncClient, Client):
+    for _name in ("request", "get", "head", "options", "query", "post", "put", "patch", "delete"):
+        _add_policy_argument(_client, _name, awaited=_client is AsyncClient)
+    for _name in ("build_request", "stream", "sse", "websocket"):
+        _add_policy_argument(_client, _name, awaited=False)

@@ -11,8 +11,9 @@ from onbudget.client.current import current_attempt
 from onbudget.client.exchange import Exchange
 from onbudget.client.httpx.bodies import Upload, duplicate
 from onbudget.client.redirects import RedirectChain
+from onbudget.deadlines.timers import Clock
 from onbudget.errors import Error
-from onbudget.http.semantics import KEY_NAME, Header
+from onbudget.http.semantics import KEY_NAME
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.call import Call
 from onbudget.retries.operation import AsyncOperation, ErrorClasses, SyncOperation
@@ -21,9 +22,9 @@ from onbudget.telemetry.instrumentations import is_replaced, suppressing
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _BROKEN = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError, *_UNSENT)
 
-DEFAULT_TIMEOUT = type("Unwritten", (float,), {})(5.0)
-"""httpx2's default timeout, as an object that can be told from a 5 that the user wrote. The policy
-takes its place. SDKs look for it, to know whether to pass a timeout of their own."""
+DEFAULT_TIMEOUT = type("DefaultTimeout", (float,), {})(5.0)
+"""httpx2's default timeout, which the policy replaces. It equals 5, because SDKs look for that
+value before they pass a timeout of their own. `is` tells it from a 5 that the user wrote."""
 
 
 def origin(url: httpx2.URL) -> tuple[str, str]:
@@ -31,33 +32,36 @@ def origin(url: httpx2.URL) -> tuple[str, str]:
 
 
 class _Exchange(Exchange[httpx2.Response]):
+    request: httpx2.Request
     errors = ErrorClasses.of(
         httpx2.ReadTimeout, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ConnectError
     )
     instrumentation = ("opentelemetry.instrumentation.httpx",)
 
-    def __init__(self, client: Any, chain: RedirectChain, request: httpx2.Request) -> None:
-        self._client, self._request = client, request
+    def __init__(
+        self, client: Any, chain: RedirectChain, clock: Clock, request: httpx2.Request
+    ) -> None:
+        self._client, self.request = client, request
         self._upload = upload = Upload.of(request)
         url = request.url
         super().__init__(
             chain,
-            request.method,
+            clock,
             origin(url),
             url.raw_path.partition(b"?")[0].decode("ascii"),
-            # `headers.get` would first work out the encoding of them all.
+            # `headers.get` is slower: it first finds the encoding of all the headers.
             any(value and name.lower() == KEY_NAME for name, value in request.headers.raw),
             "bytes" if upload is None else upload.kind,
         )
 
     def _prepare(self, attempt: AttemptState, *, blocking: bool) -> httpx2.Request:
         """The attempt's own copy, so that nothing of ours stays on the user's request."""
-        original = self._request
+        original = self.request
         request = duplicate(original)
         self.add_headers(request.headers, attempt)
         asked = original.extensions.get("timeout", {})
         timeouts = {phase: limit for phase, limit in asked.items() if limit is not DEFAULT_TIMEOUT}
-        if timeouts.get("connect") is None and self._client._uses_other_sockets(request.url):
+        if timeouts.get("connect") is None and not self._client._controls_sockets(request.url):
             timeouts["connect"] = self.call.opening_timeout(
                 attempt, self.call.policy.connect_timeout
             )
@@ -73,25 +77,19 @@ class _Exchange(Exchange[httpx2.Response]):
         )
 
     def needs_renewal(self) -> bool:
-        return self.chain.auth is not None and self.chain.auth.signed(self._request)
+        return self.chain.auth is not None and self.chain.auth.signed(self.request)
 
     def _rewind(self) -> None:
         if self._upload is not None:
             self._upload.rewind()  # A signature may cover the body.
 
     def _replace(self, request: httpx2.Request) -> None:
-        self._request, self._upload = request, Upload.of(request)
+        self.request, self._upload = request, Upload.of(request)
 
     def _restore_timeouts(self, request: httpx2.Request) -> None:
-        """The body that the user streams has httpx2's timeouts, and none of ours."""
+        """The body that the user streams has httpx2's timeouts, and no limit of ours."""
         request.extensions["timeout"].clear()
-        request.extensions["timeout"].update(self._request.extensions.get("timeout", {}))
-
-    def url(self) -> str:
-        return str(self._request.url)
-
-    def head(self, response: httpx2.Response) -> tuple[int, Header]:
-        return response.status_code, response.headers.get
+        request.extensions["timeout"].update(self.request.extensions.get("timeout", {}))
 
     def failure(self, error: Exception) -> Failure | None:
         if not isinstance(error, _BROKEN):
@@ -110,7 +108,7 @@ class _Exchange(Exchange[httpx2.Response]):
 
     def limit_error(self, call: Call) -> Error:
         error = super().limit_error(call)
-        error.request = self._request  # type: ignore[attr-defined]
+        error.request = self.request  # type: ignore[attr-defined]
         return error
 
 
@@ -139,17 +137,17 @@ class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
 
     async def renew(self) -> None:
         self._rewind()
-        self._replace(await self.chain.auth.asign_again(self._client, self._request))
+        self._replace(await self.chain.auth.asign_again(self._client, self.request))
 
 
-class BlockingExchange(_Exchange, SyncOperation[httpx2.Response]):
+class SyncExchange(_Exchange, SyncOperation[httpx2.Response]):
     def send(self, attempt: AttemptState) -> httpx2.Response:
         request = self._prepare(attempt, blocking=True)
         timeouts = request.extensions["timeout"]
-        foreign = self._client._uses_other_sockets(request.url)
+        foreign = not self._client._controls_sockets(request.url)
         token = current_attempt.set((self.call, attempt))
         try:
-            if foreign:  # Its sockets are out of our reach, so it is told the time left.
+            if foreign:  # We cannot reach its sockets, so it gets the time left as its timeout.
                 for phase in ("connect", "read", "write", "pool"):
                     timeouts[phase] = _capped_timeout(timeouts.get(phase))
             with suppressing(self._must_suppress(request)):
@@ -174,7 +172,7 @@ class BlockingExchange(_Exchange, SyncOperation[httpx2.Response]):
 
     def renew(self) -> None:
         self._rewind()
-        self._replace(self.chain.auth.sign_again(self._client, self._request))
+        self._replace(self.chain.auth.sign_again(self._client, self.request))
 
 
 def _capped_timeout(timeout: float | None) -> float | None:
@@ -185,7 +183,7 @@ def _capped_timeout(timeout: float | None) -> float | None:
 
 
 class DeadlineStream(httpx2.SyncByteStream):
-    """Looks at the clock between the chunks of a body."""
+    """Checks the deadline between the chunks of a body."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream

@@ -14,7 +14,7 @@ import httpcore2
 from onbudget.client.current import enter
 
 if TYPE_CHECKING:
-    from onbudget.client.httpx.http2.connections import AsyncConnection, BlockingConnection
+    from onbudget.client.httpx.http2.connections import AsyncConnection, SyncConnection
 
 
 class NotProcessed(httpcore2.RemoteProtocolError):
@@ -26,10 +26,10 @@ class _Http2Chosen(Exception):
 
 
 class _Negotiation:
-    _http2: "AsyncConnection | BlockingConnection | None" = None
+    _http2: "AsyncConnection | SyncConnection | None" = None
 
     def __init__(self, opener: Any, *, cleartext: bool) -> None:
-        """`cleartext` is for HTTP/2 with no TLS, which the user has said that the server speaks."""
+        """`cleartext` means that the user knows that the server speaks HTTP/2 without TLS."""
         self._opener, self._cleartext = opener, cleartext
         self._begun = self._http1 = False
 
@@ -51,7 +51,12 @@ class _Negotiation:
             if tls is not None and tls.selected_alpn_protocol() == "h2":
                 raise _Http2Chosen(info["return_value"])
         elif event.endswith(".send_request_headers.started"):
-            self._http1 = info["request"].method != b"CONNECT"  # That one is for a proxy.
+            self._http1 = info["request"].method != b"CONNECT"  # CONNECT goes to a proxy.
+
+
+def timeout_of(request: httpcore2.Request, step: str) -> float | None:
+    timeout: float | None = request.extensions.get("timeout", {}).get(step)
+    return timeout
 
 
 def _traced(request: httpcore2.Request, trace: object) -> httpcore2.Request:
@@ -61,7 +66,7 @@ def _traced(request: httpcore2.Request, trace: object) -> httpcore2.Request:
 
 
 class AsyncNegotiation(_Negotiation):
-    """The first request opens the connection. Others wait to see whether there is room for them."""
+    """The first request opens the connection. The others wait to see if they can share it."""
 
     _http2: "AsyncConnection | None"
     _opener: httpcore2.AsyncConnectionInterface
@@ -117,12 +122,12 @@ class AsyncNegotiation(_Negotiation):
         await (self._http2 or self._opener).aclose()
 
 
-class BlockingNegotiation(_Negotiation):
-    _http2: "BlockingConnection | None"
+class SyncNegotiation(_Negotiation):
+    _http2: "SyncConnection | None"
     _opener: httpcore2.ConnectionInterface
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        from onbudget.client.httpx.http2.connections import BlockingConnection
+        from onbudget.client.httpx.http2.connections import SyncConnection
 
         def trace(event: str, info: dict[str, Any]) -> None:
             if users_trace := request.extensions.get("trace"):
@@ -134,7 +139,7 @@ class BlockingNegotiation(_Negotiation):
             try:
                 return self._opener.handle_request(_traced(request, trace))
             except _Http2Chosen as taken:
-                self._http2 = BlockingConnection(taken.args[0])
+                self._http2 = SyncConnection(taken.args[0])
         return (self._http2 or self._opener).handle_request(request)
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
-"""Our pool in the place of httpcore2's, whose work grows with its size and which has no limits
-for a host. That one still makes the connections, so TLS options and proxies all apply."""
+"""Our pool, in place of httpcore2's. That one gets slower as it grows, and has no limit for a host.
+
+It still creates the connections, so all TLS options and proxies apply.
+"""
 
 import asyncio
 import os
@@ -20,11 +22,14 @@ from onbudget.client.current import (
     reusable_since,
     try_set_aside,
 )
-from onbudget.client.httpx.negotiation import AsyncNegotiation, BlockingNegotiation
-from onbudget.client.httpx.sockets import AsyncSockets, BlockingSockets
-from onbudget.client.pool import C, PoolState, Slot, Waiter, keepalive_options
-from onbudget.client.pool_settings import Pool
+from onbudget.client.httpx.negotiation import AsyncNegotiation, SyncNegotiation, timeout_of
+from onbudget.client.httpx.private import check_httpcore2
+from onbudget.client.httpx.sockets import AsyncSockets, SyncSockets
+from onbudget.client.pool import C, PoolState, Slot, Waiter
+from onbudget.client.pool_settings import Pool, keepalive_options
 from onbudget.deadlines.timers import loop_timers
+
+check_httpcore2()
 
 
 def _host(request: httpcore2.Request) -> Hashable:
@@ -34,30 +39,8 @@ def _host(request: httpcore2.Request) -> Hashable:
     return url.scheme, url.host, url.port
 
 
-def _create(factory: Any, url: httpcore2.URL, negotiation: Callable[..., Any]) -> Any:
-    connection = factory.create_connection(url.origin)
-    if not factory._http2:
-        return connection
-    if url.scheme in (b"https", b"wss"):
-        return negotiation(connection, cleartext=False)
-    direct = type(factory) in (httpcore2.AsyncConnectionPool, httpcore2.ConnectionPool)
-    known = direct and not (factory._proxy or factory._http1)  # Without TLS nothing is negotiated.
-    return negotiation(connection, cleartext=True) if known else connection
-
-
 def _max_streams(connection: Any) -> int | None:
     return connection.max_streams() if isinstance(connection, AsyncNegotiation) else 1
-
-
-def _note_address(slot: Slot[Any]) -> None:
-    """A new connection tells the attempt its address. A slot keeps it for later attempts."""
-    if slot.address is None and (current := current_attempt.get()):
-        slot.address = current[1].address
-
-
-def _pool_timeout(request: httpcore2.Request) -> float | None:
-    timeout: float | None = request.extensions.get("timeout", {}).get("pool")
-    return timeout
 
 
 @contextmanager
@@ -77,26 +60,41 @@ def _queued(
     enter("headers")
 
 
-class AsyncPool:
-    def __init__(self, factory: httpcore2.AsyncConnectionPool, limits: Pool) -> None:
-        factory._network_backend = AsyncSockets()
+class _Pool:
+    negotiation: type[AsyncNegotiation | SyncNegotiation]
+
+    def __init__(self, factory: Any, limits: Pool, http2: bool, cleartext: bool) -> None:
+        """`factory` is httpcore2's pool. `cleartext` asks for HTTP/2 even without TLS."""
+        sync = self.negotiation is SyncNegotiation
+        factory._network_backend = SyncSockets(factory._network_backend) if sync else AsyncSockets()
         factory._socket_options = keepalive_options(limits)
         self._factory, self._limits = factory, limits
-        self._owner: tuple[int, asyncio.AbstractEventLoop] | None = None
+        self._http2, self._cleartext = http2, cleartext
+        self._states: dict[Hashable, PoolState[Any]] = {}
+
+    def _create(self, url: httpcore2.URL) -> Any:
+        connection, tls = (
+            self._factory.create_connection(url.origin),
+            url.scheme in (b"https", b"wss"),
+        )
+        if self._http2 and (tls or self._cleartext):
+            return self.negotiation(connection, cleartext=not tls)
+        return connection
+
+
+class AsyncPool(_Pool):
+    negotiation = AsyncNegotiation
 
     @property
     def _state(self) -> PoolState[httpcore2.AsyncConnectionInterface]:
         # A client made at import may outlive an event loop, whose connections are then useless.
-        if self._owner != (owner := (os.getpid(), asyncio.get_running_loop())):
-            self._owner = owner
-            self._loop_state = PoolState[httpcore2.AsyncConnectionInterface](
-                self._limits, loop_timers().clock, _max_streams if self._factory._http2 else None
-            )
-        return self._loop_state
+        if (owner := (os.getpid(), asyncio.get_running_loop())) not in self._states:
+            max_streams = _max_streams if self._http2 else None
+            self._states = {owner: PoolState(self._limits, loop_timers().clock, max_streams)}
+        return self._states[owner]
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        state = self._state
-        create = partial(_create, self._factory, request.url, AsyncNegotiation)
+        state, create = self._state, partial(self._create, request.url)
         while True:
             slot = state.acquire(_host(request), create, reusable_since())
             slot = slot or await self._wait(request, create)
@@ -118,7 +116,7 @@ class AsyncPool:
     async def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
         served = asyncio.Event()
         with _queued(self._state, request, create, served.set) as waiter:
-            async with asyncio.timeout(_pool_timeout(request)):
+            async with asyncio.timeout(timeout_of(request, "pool")):
                 await served.wait()
         assert waiter.slot is not None
         return waiter.slot
@@ -134,24 +132,19 @@ class AsyncPool:
         await self.aclose()
 
 
-class BlockingPool:
-    def __init__(self, factory: httpcore2.ConnectionPool, limits: Pool) -> None:
-        factory._network_backend = BlockingSockets(factory._network_backend)
-        factory._socket_options = keepalive_options(limits)
-        self._factory, self._limits = factory, limits
-        self._states: dict[int, PoolState[httpcore2.ConnectionInterface]] = {}
+class SyncPool(_Pool):
+    negotiation = SyncNegotiation
 
     @property
     def _state(self) -> PoolState[httpcore2.ConnectionInterface]:
-        # A forked worker must not talk over its parent's sockets. Nor do threads share an HTTP/2
-        # connection: one would wait for another's read with no regard to its own deadline.
+        # A forked worker must not use its parent's sockets. Threads do not share an HTTP/2
+        # connection, because one would wait for another's read and miss its own deadline.
         return self._states.get(process := os.getpid()) or self._states.setdefault(
             process, PoolState(self._limits, time.monotonic)
         )
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        state = self._state
-        create = partial(_create, self._factory, request.url, BlockingNegotiation)
+        state, create = self._state, partial(self._create, request.url)
         while True:
             slot = state.acquire(_host(request), create, reusable_since())
             slot = slot or self._wait(request, create)
@@ -165,7 +158,7 @@ class BlockingPool:
                 if not isinstance(error, httpcore2.ConnectionNotAvailable):
                     raise
             else:
-                response.stream = _BlockingBody(response, state, slot)
+                response.stream = _SyncBody(response, state, slot)
                 return response
 
     def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
@@ -176,7 +169,7 @@ class BlockingPool:
                 raise TimeoutError
 
         with _queued(self._state, request, create, served.set) as waiter:
-            blocking.wait_with_deadline(wait, _pool_timeout(request), TimeoutError)
+            blocking.wait_with_deadline(wait, timeout_of(request, "pool"), TimeoutError)
         assert waiter.slot is not None
         return waiter.slot
 
@@ -197,10 +190,10 @@ class UsersPool:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
         vars(pool).setdefault("onbudget_process", os.getpid())
-        pool._retries = 0  # Its own would multiply ours, and its pauses know of no deadline.
+        pool._retries = 0  # They would multiply ours, and their pauses would ignore the deadline.
         blocks = isinstance(pool, httpcore2.ConnectionPool)
-        if blocks and not isinstance(pool._network_backend, BlockingSockets):
-            pool._network_backend = BlockingSockets(pool._network_backend)
+        if blocks and not isinstance(pool._network_backend, SyncSockets):
+            pool._network_backend = SyncSockets(pool._network_backend)
 
     def leave_parents_connections(self) -> None:
         if self._pool.onbudget_process != os.getpid():
@@ -225,25 +218,26 @@ class _Body(Generic[C]):
     """A response's body, which holds its connection's slot until it is closed."""
 
     def __init__(self, response: httpcore2.Response, state: PoolState[C], slot: Slot[C]) -> None:
-        _note_address(slot)
+        if slot.address is None and (current := current_attempt.get()):
+            slot.address = current[1].address  # Only the attempt that opened it has seen that.
         if try_set_aside(response.status):
             slot.set_aside = True
         self._stream: Any = response.stream
         self._state = state
         self._slot: Slot[C] | None = slot
-        self._read_through = False
+        self._complete = False
 
     def _release(self) -> None:
         slot, self._slot = self._slot, None
         if slot is not None:
-            self._state.release(slot, clean=self._read_through)
+            self._state.release(slot, clean=self._complete)
 
 
 class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._stream:
             yield chunk
-        self._read_through = True
+        self._complete = True
 
     async def aclose(self) -> None:
         try:
@@ -254,10 +248,10 @@ class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
                 await _aclose(self._state)
 
 
-class _BlockingBody(_Body[httpcore2.ConnectionInterface]):
+class _SyncBody(_Body[httpcore2.ConnectionInterface]):
     def __iter__(self) -> Iterator[bytes]:
         yield from self._stream
-        self._read_through = True
+        self._complete = True
 
     def close(self) -> None:
         try:

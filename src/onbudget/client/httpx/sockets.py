@@ -1,11 +1,14 @@
-"""httpcore2's sockets, with a TLS timeout of their own and, when they block, a true deadline."""
+"""httpcore2's sockets, with a separate TLS timeout. The blocking ones also keep the deadline.
+
+A connect timeout that the user gave to httpx2 also covers TLS, as it does there.
+"""
 
 import asyncio
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
 import httpcore2
 
@@ -15,17 +18,17 @@ from onbudget.client.current import (
     current_attempt,
     enter,
     note_address,
+    note_unreachable,
     opening_timeout,
-    unreachable,
 )
 
 NEXT_ADDRESS_AFTER = 0.25
-"""How long one address is dialled before the next joins it, as in Happy Eyeballs (RFC 8305)."""
+"""How long one address is tried before the next one starts, as in Happy Eyeballs (RFC 8305)."""
 
 
 @contextmanager
 def _connecting() -> Iterator[None]:
-    """Until this ends, a cut attempt is known not to have been sent."""
+    """An attempt that is cut inside this block has certainly not been sent."""
     enter("connect")
     try:
         yield
@@ -36,18 +39,13 @@ def _connecting() -> Iterator[None]:
     enter("headers")
 
 
-def _timeout(configured: float | None, step: Literal["connect", "tls"]) -> float | None:
-    """The policy's, unless the user gave httpx2 a connect timeout, which covers TLS there."""
-    return opening_timeout(step) if configured is None else configured
-
-
 class AsyncSockets(httpcore2.AnyIOBackend):
     async def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore2.AsyncNetworkStream:
         dial = super().connect_tcp
         with _connecting():
-            async with asyncio.timeout(_timeout(timeout, "connect")):
+            async with asyncio.timeout(opening_timeout("connect", timeout)):
                 stream = await _avoiding_failed_addresses(
                     host, port, lambda place: dial(place, port, None, *args, **kwargs)
                 )
@@ -57,9 +55,11 @@ class AsyncSockets(httpcore2.AnyIOBackend):
 
         async def timed(ssl_context: Any, server_hostname: Any = None, timeout: Any = None) -> Any:
             with _connecting():
-                return await start_tls(ssl_context, server_hostname, _timeout(timeout, "tls"))
+                return await start_tls(
+                    ssl_context, server_hostname, opening_timeout("tls", timeout)
+                )
 
-        # One method is replaced, since a wrapper round the stream would tax every read.
+        # One method is replaced, because a wrapper around the stream would slow every read.
         stream.start_tls = timed  # type: ignore[method-assign]
         return stream
 
@@ -85,14 +85,14 @@ async def _avoiding_failed_addresses(
                 address = dials.pop(finished)
                 if finished.exception() is None or not (waiting or dials):
                     return finished.result()
-                unreachable(address)
+                note_unreachable(address)
     finally:
         for loser in dials:
             if not loser.cancel() and loser.exception() is None:
                 await loser.result().aclose()
 
 
-class BlockingSockets(httpcore2.NetworkBackend):
+class SyncSockets(httpcore2.NetworkBackend):
     def __init__(self, inner: httpcore2.NetworkBackend) -> None:
         self._inner = inner
 
@@ -103,17 +103,19 @@ class BlockingSockets(httpcore2.NetworkBackend):
             return self._inner.connect_tcp(address, port, allowed, *args, **kwargs)
 
         with _connecting():
-            return _BlockingStream(blocking.connect(host, port, _timeout(timeout, "connect"), dial))
+            return _SyncStream(
+                blocking.connect(host, port, opening_timeout("connect", timeout), dial)
+            )
 
     def connect_unix_socket(
         self, path: str, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore2.NetworkStream:
         with _connecting():
-            allowed = blocking.capped_timeout(_timeout(timeout, "connect"))
-            return _BlockingStream(self._inner.connect_unix_socket(path, allowed, *args, **kwargs))
+            allowed = blocking.capped_timeout(opening_timeout("connect", timeout))
+            return _SyncStream(self._inner.connect_unix_socket(path, allowed, *args, **kwargs))
 
 
-class _BlockingStream(httpcore2.NetworkStream):
+class _SyncStream(httpcore2.NetworkStream):
     def __init__(self, inner: httpcore2.NetworkStream) -> None:
         self._inner = inner
 
@@ -140,11 +142,11 @@ class _BlockingStream(httpcore2.NetworkStream):
     ) -> httpcore2.NetworkStream:
         with _connecting():
             try:
-                allowed = blocking.capped_timeout(_timeout(timeout, "tls"))
+                allowed = blocking.capped_timeout(opening_timeout("tls", timeout))
             except TimeoutError:
                 self.close()
                 raise
-            return _BlockingStream(self._inner.start_tls(ssl_context, server_hostname, allowed))
+            return _SyncStream(self._inner.start_tls(ssl_context, server_hostname, allowed))
 
     def close(self) -> None:
         self._inner.close()

@@ -1,4 +1,4 @@
-"""Run the user's auth again for each attempt, since a signature may be good for one use only."""
+"""Run the user's auth again for each attempt, because a signature may be valid only once."""
 
 import copy
 from typing import Any
@@ -10,18 +10,18 @@ from requests.hooks import default_hooks
 from onbudget.client.signatures import replace_signature
 from onbudget.http.semantics import KEY_HEADER
 
-# Not an attribute of the request, which is pickled with its response.
+# This is not an attribute of the request, because a request is pickled with its response.
 _signers: WeakKeyDictionary[requests.PreparedRequest, "Signer"] = WeakKeyDictionary()
 
 
 class Signer:
-    """Stands in for the user's auth while a request is prepared, to see it before it is signed."""
+    """Wraps the user's auth while a request is prepared, to keep a copy before it is signed."""
 
     def __init__(self, auth: Any) -> None:
         self._auth = auth
 
     @classmethod
-    def put_on(cls, request: requests.Request, sessions_auth: object) -> requests.Request:
+    def wrap(cls, request: requests.Request, sessions_auth: object) -> requests.Request:
         auth: Any = sessions_auth if request.auth is None else request.auth
         if not callable(auth) or auth.__class__ is requests.auth.HTTPBasicAuth:
             return request
@@ -53,7 +53,7 @@ class Signer:
     def sign_again(self, sent: requests.PreparedRequest) -> requests.PreparedRequest:
         """`sent` with a new signature. It keeps what was changed after it was prepared."""
         old, new, renewed = self._signed, self._unsigned.copy(), sent.copy()
-        new.hooks = default_hooks()  # The first run has registered the auth's own.
+        new.hooks = default_hooks()  # The first run has already added the auth's hooks.
         new.prepare_auth(self._auth)
         if not replace_signature(renewed.headers, old.headers, new.headers):
             return sent

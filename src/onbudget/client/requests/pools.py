@@ -1,4 +1,4 @@
-"""urllib3's pools, under whichever `HTTPAdapter` is mounted, with our connections in them."""
+"""urllib3's pools, under any `HTTPAdapter` that is mounted, with our connections in them."""
 
 import functools
 import weakref
@@ -22,7 +22,7 @@ else:
 before_sending: ContextVar[Callable[[Any], None] | None] = ContextVar(
     "onbudget.before_sending", default=None
 )
-"""Set during an attempt. It is told the timeout that the adapter gave to urllib3."""
+"""Set during an attempt. It is called with the timeout that the adapter gave to urllib3."""
 
 _ONCE = urllib3.Retry(0, read=False)  # What requests uses when it is given no `max_retries`.
 
@@ -78,7 +78,7 @@ class _Pool(_Base):
             super()._put_conn(conn)
             return
         self._aside.append(conn)
-        if self.block:  # Such a pool counts its places.
+        if self.block:  # A blocking pool needs its slot back.
             super()._put_conn(None)
 
     @functools.cached_property
@@ -88,7 +88,7 @@ class _Pool(_Base):
         return aside
 
     def _close_aside(self, keep: int) -> None:
-        with suppress(IndexError):  # It is empty, perhaps through another thread.
+        with suppress(IndexError):  # It is empty, or another thread has just emptied it.
             while len(self._aside) > keep or self._aside[0].has_idled_too_long():
                 self._aside.popleft().close()
 
@@ -97,8 +97,8 @@ class _Pool(_Base):
         super().close()
 
     def urlopen(self, *args: Any, **options: Any) -> Any:
-        if (tell := before_sending.get()) is not None:
-            # The adapter's own retries would multiply ours, and its pauses know of no deadline.
+        if (callback := before_sending.get()) is not None:
+            # The adapter's own retries would multiply ours, and their pauses ignore the deadline.
             options["retries"] = _ONCE
-            tell(options.get("timeout"))
+            callback(options.get("timeout"))
         return super().urlopen(*args, **options)

@@ -1,4 +1,4 @@
-"""urllib3's connections, with a true deadline and our pool settings."""
+"""urllib3's connections, with the attempt's deadline and our pool settings."""
 
 import functools
 import http.client
@@ -6,6 +6,7 @@ import io
 import math
 import os
 import socket
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,11 @@ from onbudget.client import blocking
 from onbudget.client.current import (
     current_attempt,
     enter,
-    note_address,
     opening_timeout,
     reusable_since,
     try_set_aside,
 )
-from onbudget.client.pool import keepalive_options
-from onbudget.client.pool_settings import Pool
+from onbudget.client.pool_settings import Pool, keepalive_options
 
 if TYPE_CHECKING:
     from urllib3.connection import HTTPConnection as _Base
@@ -64,7 +63,7 @@ class _Response(http.client.HTTPResponse):
 
 
 class Connection(_Base):
-    """urllib3's connection, with every wait bounded by the attempt, and with an age."""
+    """urllib3's connection, which never waits longer than the attempt allows, and which expires."""
 
     limits: Pool
     response_class = _Response
@@ -88,8 +87,11 @@ class Connection(_Base):
             return dial()
 
         try:
-            limit = timeout if isinstance(timeout, int | float) else opening_timeout("connect")
-            if hasattr(self, "_socks_options"):  # The proxy may be the one to look the name up.
+            limit = opening_timeout(
+                "connect", timeout if isinstance(timeout, int | float) else None
+            )
+            socks = sys.modules.get("urllib3.contrib.socks")
+            if socks and isinstance(self, socks.SOCKSConnection):  # The proxy may look the name up.
                 sock = dial_address(name, blocking.capped_timeout(limit))
             else:
                 sock = blocking.connect(name, self.port, limit, dial_address)
@@ -104,16 +106,16 @@ class Connection(_Base):
     def send(self, data: Any) -> None:
         if self.sock is None:
             self.connect()
-        if not current_attempt.get():
+        if (current := current_attempt.get()) is None:
             return super().send(data)
-        enter("send")
-        note_address(self._address)
+        attempt = current[1]
+        attempt.enter("send")
+        attempt.address = self._address
         assert self.sock is not None
-        for piece in blocking.small_chunks(data):
+        for chunk in blocking.small_chunks(data):
             self.sock.settimeout(blocking.capped_timeout(None))
-            super().send(piece)
-        enter("headers")
-        return None
+            super().send(chunk)
+        return attempt.enter("headers")
 
     def getresponse(self, *args: Any, **options: Any) -> Any:
         response = super().getresponse(*args, **options)
@@ -126,7 +128,7 @@ class Connection(_Base):
 
     @property
     def is_connected(self) -> bool:
-        """The pool asks before each use. If the answer is no, it closes and connects again."""
+        """The pool reads this before each use, and connects again if it is false."""
         fresh = not self.has_idled_too_long() and time.monotonic() < self._expires_at
         trusted = self._last_ok >= reusable_since() and self._process == os.getpid()
         return fresh and trusted and super().is_connected

@@ -4,22 +4,19 @@ import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import httpcore2
 
 from onbudget.client.httpx.http2.session import READ_SIZE, Session, Stream
+from onbudget.client.httpx.negotiation import timeout_of
 
 _BROKEN = (httpcore2.NetworkError, httpcore2.RemoteProtocolError)
 
 
-def _timeout(request: httpcore2.Request, step: str) -> float | None:
-    timeout: float | None = request.extensions.get("timeout", {}).get(step)
-    return timeout
-
-
 class AsyncConnection:
-    """Tasks of its own read and write, so a request that is cancelled never loses a frame."""
+    """It reads and writes in its own tasks, so cancelling a request never loses a frame."""
 
     def __init__(self, network: httpcore2.AsyncNetworkStream, negotiated: asyncio.Event) -> None:
         """`settled` is set once the server's settings have arrived, or never will."""
@@ -35,19 +32,21 @@ class AsyncConnection:
             self.flush()
             if stream.sending:
                 await self._upload(request, stream, changed)
-            await _until(stream.has_head, changed, _timeout(request, "read"), httpcore2.ReadTimeout)
+            await _until(
+                stream.has_head, changed, timeout_of(request, "read"), httpcore2.ReadTimeout
+            )
         except BaseException:
             self.close_stream(stream)
             raise
         return stream.response(_AsyncBody(self, request, stream, changed), self._network)
 
     async def _upload(self, request: Any, stream: Stream, changed: asyncio.Event) -> None:
-        session, timeout = self.session, _timeout(request, "write")
+        session, timeout = self.session, timeout_of(request, "write")
         stream.body_begun = True
         async for chunk in request.stream:
             rest = memoryview(chunk)
             while rest:
-                # Checked last, since other streams use up the same window.
+                # The window is checked last, because other streams use it up too.
                 if not (await asyncio.wait([self._writing], timeout=timeout))[0]:
                     raise httpcore2.WriteTimeout("timed out")
                 await _until(
@@ -76,7 +75,7 @@ class AsyncConnection:
         await self._network.aclose()
 
     def abandon(self) -> None:
-        """For the garbage collector, in any thread. The reading task keeps the socket alive."""
+        """Stop the reading task, which keeps the socket open. Any thread may call this."""
         with suppress(RuntimeError):  # The loop has closed.
             self._reading.get_loop().call_soon_threadsafe(self._reading.cancel)
 
@@ -121,21 +120,17 @@ async def _until(
         raise late("timed out") from None
 
 
+@dataclass
 class _AsyncBody:
-    def __init__(
-        self,
-        connection: AsyncConnection,
-        request: httpcore2.Request,
-        stream: Stream,
-        changed: asyncio.Event,
-    ) -> None:
-        self._connection, self._request = connection, request
-        self._stream, self._changed = stream, changed
+    _connection: AsyncConnection
+    _request: httpcore2.Request
+    _stream: Stream
+    _changed: asyncio.Event
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         stream = self._stream
         while stream.chunks or not stream.ended:
-            timeout = _timeout(self._request, "read")
+            timeout = timeout_of(self._request, "read")
             await _until(stream.has_data, self._changed, timeout, httpcore2.ReadTimeout)
             if stream.chunks:
                 chunk = self._connection.session.read(stream)
@@ -146,7 +141,7 @@ class _AsyncBody:
         self._connection.close_stream(self._stream)
 
 
-class BlockingConnection:
+class SyncConnection:
     """It carries one request at a time, whose thread does the reading and the writing."""
 
     def __init__(self, network: httpcore2.NetworkStream) -> None:
@@ -162,13 +157,13 @@ class BlockingConnection:
         if stream.sending:
             self._upload(request, stream)
         self.until(stream.has_head, request, "read")
-        return stream.response(_BlockingBody(self, request, stream), self._network)
+        return stream.response(_SyncBody(self, request, stream), self._network)
 
     def _catch_up(self) -> None:
-        """Take in what the server sent while the connection was idle, such as that it closed."""
+        """Read what the server sent while the connection was idle, such as a GOAWAY."""
         try:
             while self._network.get_extra_info("is_readable"):
-                with suppress(httpcore2.ReadTimeout):  # It was for TLS alone.
+                with suppress(httpcore2.ReadTimeout):  # The bytes were only for TLS.
                     self.session.receive(self._network.read(READ_SIZE, 0.001))
                     continue
                 return
@@ -193,13 +188,13 @@ class BlockingConnection:
         while not ready():
             self._flush(request)
             try:
-                self.session.receive(self._network.read(READ_SIZE, _timeout(request, step)))
+                self.session.receive(self._network.read(READ_SIZE, timeout_of(request, step)))
             except _BROKEN as error:
                 self.session.fail(error)
 
     def _flush(self, request: httpcore2.Request) -> bool:
         try:
-            self._network.write(self.session.outgoing(), _timeout(request, "write"))
+            self._network.write(self.session.outgoing(), timeout_of(request, "write"))
         except httpcore2.WriteError:  # The server may have said why before it closed.
             self.session.available = False
             return False
@@ -210,11 +205,11 @@ class BlockingConnection:
         self._network.close()
 
 
-class _BlockingBody:
-    def __init__(
-        self, connection: BlockingConnection, request: httpcore2.Request, stream: Stream
-    ) -> None:
-        self._connection, self._request, self._stream = connection, request, stream
+@dataclass
+class _SyncBody:
+    _connection: SyncConnection
+    _request: httpcore2.Request
+    _stream: Stream
 
     def __iter__(self) -> Iterator[bytes]:
         stream = self._stream

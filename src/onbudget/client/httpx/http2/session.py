@@ -15,10 +15,13 @@ from h2.settings import SettingCodes, Settings
 
 from onbudget.client.current import current_attempt
 from onbudget.client.httpx.negotiation import NotProcessed
+from onbudget.client.httpx.private import check_h2
+
+check_h2()
 
 MAX_STREAMS = 100
 READ_SIZE = 64 * 1024
-# The connection's window holds those of all its streams, so one that is not read stalls no other.
+# The connection's window is larger than all its streams' together, so an unread one blocks none.
 _STREAM_WINDOW = 8 * 2**20
 _CONNECTION_WINDOW = 2**31 - 1
 
@@ -96,7 +99,7 @@ class Session:
         )
         self.streams: dict[int, Stream] = {}
         self.available = True
-        """It takes new streams."""
+        """Whether it takes new streams."""
         self.max_streams: int | None = None
         """`None` until the server's settings arrive."""
 
@@ -169,7 +172,7 @@ class Session:
     def fail(self, error: Exception) -> None:
         self.available = False
         for stream in self.streams.values():
-            stream.fail(type(error)(*error.args))  # One each, since raising changes an error.
+            stream.fail(type(error)(*error.args))  # A copy, because raising changes an error.
 
     def receive(self, data: bytes) -> None:
         if not data:
