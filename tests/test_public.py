@@ -72,7 +72,7 @@ def annotations_of(thing):
             for name, member in vars(base).items():
                 for attribute in ("fget", "func", "__func__"):  # Properties and class methods.
                     member = getattr(member, attribute, member)
-                if not name.startswith("_") and inspect.isfunction(member):
+                if not name.startswith("_") and inspect.isfunction(member) and is_ours(member):
                     yield from annotations_of(member)
 
 
