@@ -3,6 +3,8 @@
 Each library has one `private.py`, or one call of `require`, that lists them and says why.
 """
 
+import sys
+
 
 def require(library: str, *owners: tuple[object, str]) -> None:
     """Each owner is a module, class or instance of `library`, with the names that it must have."""
@@ -15,7 +17,8 @@ def require(library: str, *owners: tuple[object, str]) -> None:
     if missing:
         from importlib.metadata import version
 
+        found = sys.version.split()[0] if library == "Python" else version(library)
         raise ImportError(
-            f"onbudget does not work with {library} {version(library)}, which has no "
+            f"onbudget does not work with {library} {found}, which has no "
             f"{', '.join(missing)}. Upgrade onbudget, or install another version of {library}."
         )

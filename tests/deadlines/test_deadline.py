@@ -88,7 +88,7 @@ async def test_a_detached_task_is_free_and_a_thread_is_not():
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.booleans()), max_size=30))
-def test_alarms_ring_on_time_unless_cancelled(plan):
+def test_timers_fire_on_time_unless_cancelled(plan):
     async def run():
         timers, rung = loop_timers(), {}
         for index, (when, cancel) in enumerate(plan):
@@ -104,7 +104,7 @@ def test_alarms_ring_on_time_unless_cancelled(plan):
     assert rung == pytest.approx({i: when for i, (when, cancel) in enumerate(plan) if not cancel})
 
 
-async def test_cancelled_alarms_do_not_pile_up_behind_a_live_one():
+async def test_cancelled_timers_do_not_pile_up_behind_a_live_one():
     timers = loop_timers()
     first = timers.schedule(timers.clock() + 100, print)
     for _ in range(20_000):

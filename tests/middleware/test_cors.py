@@ -21,7 +21,7 @@ EXPIRED = {"Request-Timeout-Ms": "0"}
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def long_preflight_wait(monkeypatch):
     monkeypatch.setattr(cors, "PREFLIGHT_WAIT", 20)
 
 
@@ -55,13 +55,13 @@ async def test_a_refusal_is_readable_by_the_origins_that_the_app_allows(make, an
         assert (await Caller(app, headers={"Origin": origin})).status == 200
     late = await Caller(app, headers={"Origin": SHOP, **EXPIRED})
     limited = await Caller(app, headers={"Origin": SHOP})
-    stranger = await Caller(app, headers={"Origin": "https://other.test"})
-    assert [call.status for call in (late, limited, stranger)] == [504, 429, 429]
+    other = await Caller(app, headers={"Origin": "https://other.test"})
+    assert [call.status for call in (late, limited, other)] == [504, 429, 429]
     for call in (late, limited):
         assert call.headers[ALLOWED] == SHOP
         assert call.headers["access-control-allow-credentials"] == "true"
     assert "Retry-After" in limited.headers["access-control-expose-headers"]
-    assert ALLOWED not in stranger.headers
+    assert ALLOWED not in other.headers
 
 
 async def test_an_app_with_no_cors_library_is_not_asked_and_its_answers_are_copied():
@@ -92,7 +92,7 @@ async def test_preflights_spend_no_tokens(make):
 
 async def test_a_preflight_is_no_way_around_the_limit_of_a_view_that_takes_any_method():
     app = FastAPI()
-    app.api_route("/", methods=["GET", "OPTIONS"])(lambda: "a dear answer")
+    app.api_route("/", methods=["GET", "OPTIONS"])(lambda: "a costly answer")
     app = Middleware(app, rate=0.001, burst=1)
     calls = [await Caller(app, "OPTIONS", headers=PREFLIGHT) for _ in "abc"]
     assert [call.status for call in calls] == [200, 200, 429]

@@ -13,7 +13,7 @@ from tests.peer import free_port
 APPS = "tests.middleware.frameworks."
 
 
-async def holds(server, url, kinds):
+async def check_every_handler(server, url, kinds):
     """Each kind of handler sees its deadline, and gets the reads' and the writes' treatment."""
 
     async def one_kind(kind):
@@ -40,7 +40,7 @@ async def holds(server, url, kinds):
     ) as client:
         await client.get("/sync/warm")
         await asyncio.gather(*map(one_kind, kinds))
-    # Only the async read can be cancelled. The others run on, and know that their time is up.
+    # Only the async read can be cancelled. The others keep running, and know that their time is up.
     eventually(lambda: server.log.count("finished with 0.0") == len(kinds) + 1)
     assert server.log.count("cancelled") == ("async" in kinds)
 
@@ -57,7 +57,7 @@ async def holds(server, url, kinds):
 )
 async def test_serve_runs_an_app_unchanged(serve, app, kinds):
     server = serve(APPS + app, toml='[server]\nbudget = "600ms"')
-    await holds(server, server.url, kinds)
+    await check_every_handler(server, server.url, kinds)
     server.signal()
     assert server.wait() == 0
 
@@ -89,7 +89,7 @@ async def test_the_middleware_under_another_server(spawn, command):
             return False
 
     eventually(ready, 60)
-    await holds(server, f"http://127.0.0.1:{port}", ["sync", "async"])
+    await check_every_handler(server, f"http://127.0.0.1:{port}", ["sync", "async"])
 
 
 def test_a_wsgi_stream_is_closed_when_its_caller_leaves(serve):

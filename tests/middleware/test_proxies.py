@@ -73,7 +73,7 @@ async def test_the_scheme_that_the_app_sees(peer, kind, protos, scheme):
         (["*"], ("*",), "192.0.2.1"),
     ],
 )
-async def test_the_rate_limit_believes_only_a_proxy_that_was_listed(by_server, by_limit, caller):
+async def test_the_rate_limit_trusts_only_a_proxy_that_was_listed(by_server, by_limit, caller):
     scope = await seen(by_server, "127.0.0.1", "198.51.100.1, 192.0.2.1")
     assert Callers(RequestSettings(trusted_proxies=by_limit), None).name_or_address(scope) == caller
 

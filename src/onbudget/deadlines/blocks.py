@@ -101,6 +101,6 @@ class deadline:
         if self._cancel_scope.uncancel() and kind is asyncio.CancelledError:
             budget = format_duration(self._scope.tightest().budget)
             plain = DeadlineExceeded(f"The block ran out of its {budget} budget.")
+            begin_clean_up(wait_abandoned=True)
             # A call that was interrupted has attached an error that describes its attempts.
-            begin_clean_up(late := getattr(error, "onbudget_error", plain), wait_abandoned=True)
-            raise late from error
+            raise getattr(error, "onbudget_error", plain) from error

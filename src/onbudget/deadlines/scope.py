@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -47,8 +48,8 @@ class RequestDeadline(DeadlineScope):
     """When a call or a `deadline()` block last failed. The handler may be cleaning up since."""
     wait_abandoned: bool = False
     """A timeout has ended one of the handler's waits, so that work may still be going on."""
-    errors: tuple[Exception, ...] = ()
-    unhandled: BaseException | None = None
+    thread_jobs: dict[object, Callable[[], bool]] | None = None
+    """Its unfinished jobs in threads. The hooks in `threads.py` keep this up to date."""
 
 
 current_deadline: ContextVar[DeadlineScope | None] = ContextVar("onbudget.deadline", default=None)
@@ -61,13 +62,11 @@ def request_deadline() -> RequestDeadline | None:
     return scope if isinstance(scope, RequestDeadline) else None
 
 
-def begin_clean_up(error: Exception | None = None, *, wait_abandoned: bool = False) -> None:
+def begin_clean_up(*, wait_abandoned: bool = False) -> None:
     """Tell the request, if there is one, that its handler is about to get a failure."""
     if request := request_deadline():
         request.clean_up_began = request.clock()
         request.wait_abandoned |= wait_abandoned
-        if error is not None:
-            request.errors = (*request.errors[-63:], error)
 
 
 def remaining() -> float | None:

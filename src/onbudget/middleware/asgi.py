@@ -12,7 +12,7 @@ HeaderField: TypeAlias = tuple[bytes, bytes]
 
 
 async def discard(message: Message) -> None:
-    """The `send` of a handler whose caller has had another answer."""
+    """The `send` of a handler whose caller has already been sent another response."""
 
 
 def header(scope: Scope, name: bytes) -> bytes | None:

@@ -1,4 +1,4 @@
-"""Who is calling: the name that the app gives them, or else their address."""
+"""Identify a caller by the name that the app gives it, or else by its address."""
 
 import inspect
 from collections.abc import Callable
@@ -26,10 +26,10 @@ class Callers:
         self._identify = identify
         self._header = (settings.caller_header or "").lower().encode()
         self._proxies = Proxies(settings.trusted_proxies)
-        self._counts_as = lru_cache(4096)(self._subscriber)
+        self._subscriber_of = lru_cache(4096)(self._subscriber)
 
     def name(self, scope: Scope) -> str | None:
-        """Who the app says that the caller is. `None` for a stranger."""
+        """The name that the app gives the caller, or `None` if the caller is anonymous."""
         if self._identify is not None:
             name = self._identify(scope)
             return None if name is None else str(name) or None
@@ -37,17 +37,17 @@ class Callers:
 
     def name_or_address(self, scope: Scope) -> str:
         if name := self.name(scope):
-            return "name " + name  # So that no name can pass for somebody's address.
+            return "name " + name  # The prefix keeps a name apart from an equal address.
         proxies, forwarded = self._proxies, _joined(scope, b"x-forwarded-for")
         peer = (scope.get(PEER, scope.get("client")) or ("",))[0]
         if forwarded:
             trusted, local = proxies.hop(peer).trusted, (scope.get("server") or ("",))[0]
             if PEER not in scope and local in _LOOPBACK and peer in forwarded:
-                # Unasked, uvicorn believes the header of a local peer, and gives that as the peer.
+                # By default, uvicorn trusts a local peer's header, and reports that as the peer.
                 peer, trusted = local, proxies.trusts_this_machine
             if (trusted or proxies.any_peer) and (caller := proxies.caller(forwarded)):
                 peer = caller.host
-        return self._counts_as(peer)
+        return self._subscriber_of(peer)
 
     def _subscriber(self, host: str) -> str:
         if (address := self._proxies.hop(host).address) is None:

@@ -1,4 +1,4 @@
-"""Give our refusals the app's CORS headers, or a browser hides them from the page that called.
+"""Give our refusals the app's CORS headers. Without them, a browser hides a refusal from its page.
 
 Every framework sets these in its own way. So we remember what the app's responses to an origin
 carried. If there has been none, we ask its CORS library with a preflight, as a browser would.
@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import sys
 from collections.abc import Awaitable, Iterable
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from starlette.middleware.cors import CORSMiddleware
@@ -16,30 +17,30 @@ from starlette.routing import Router
 from onbudget.deadlines.timers import clock
 from onbudget.middleware import frameworks
 from onbudget.middleware.asgi import App, HeaderField, Message, Scope, Send, has_body, header
-from onbudget.middleware.context import CONTEXT
+from onbudget.middleware.paths import strip_root
 from onbudget.telemetry.instrumentations import suppressing
 from onbudget.telemetry.providers import has_provider
 
-REMEMBERED = 1024
-FRESH_FOR = 60.0
+MAX_ENTRIES = 1024
+MAX_AGE = 60.0
 PREFLIGHT_WAIT = 0.05
 """The longest that a refusal waits for the app's answer to a preflight."""
 MAX_PREFLIGHTS = 8
 
 _ORIGIN, _EXPOSED = b"access-control-allow-origin", b"access-control-expose-headers"
 _KEPT = (_ORIGIN, _EXPOSED, b"access-control-allow-credentials")
-_OURS = (_EXPOSED, b"Retry-After, Retry-After-Ms, X-Should-Retry")
-_OF_THE_REQUEST = (
+_EXPOSE_RETRY_HINTS = (_EXPOSED, b"Retry-After, Retry-After-Ms, X-Should-Retry")
+_COPIED_FROM_SCOPE = (
     *("type", "asgi", "http_version", "scheme", "server", "client", "app", "state"),
     *("path", "raw_path", "root_path"),
 )
 _LIBRARIES = ("corsheaders.middleware", "flask_cors", "quart_cors")
 _ANY_PATH = "/"
 
-Key: TypeAlias = tuple[bytes, str]
+_Key: TypeAlias = tuple[bytes, str]
 
 
-class _Known(NamedTuple):
+class _Entry(NamedTuple):
     headers: list[HeaderField]
     at: float
 
@@ -47,64 +48,70 @@ class _Known(NamedTuple):
 class Cors:
     def __init__(self, app: App) -> None:
         self._app = app
-        self._known: dict[Key, _Known] = {}
-        self._asking: dict[Key, asyncio.Task[None]] = {}
+        self._cache: dict[_Key, _Entry] = {}
+        self._preflights: dict[_Key, asyncio.Task[None]] = {}
         self._handled: set[tuple[str | None, str]] = set()
         """The routes and first segments where a preflight has reached a handler."""
 
-    def is_free_preflight(self, scope: Scope) -> bool:
-        """A browser cannot show its page the refusal of a preflight, so we refuse none. Anyone can
-        send one, though, so this ends wherever one turns out to do a handler's work."""
+    def is_free_preflight(self, scope: Scope, route: str | None) -> bool:
+        """A page cannot read the refusal of a preflight, so we refuse none. But anyone can send
+        one, so this does not apply where a preflight has reached a handler."""
         if scope.get("method") != "OPTIONS" or (key := _key(scope)) is None:
             return False
         return (
             header(scope, b"access-control-request-method") is not None
             and not (has_body(scope) or header(scope, b"cookie") or header(scope, b"authorization"))
-            and (scope[CONTEXT].route.name, key[1]) not in self._handled
-            and len(self._handled) < REMEMBERED
+            and (route, key[1]) not in self._handled
+            and len(self._handled) < MAX_ENTRIES
         )
 
-    def learning(self, scope: Scope, send: Send) -> Send:
-        """`send` for the app, which notes the CORS headers of its response."""
+    def recording(self, scope: Scope, route: str | None, send: Send) -> Send:
+        """Wrap `send`, so that it records the CORS headers of the app's response."""
         if (key := _key(scope)) is None:
             return send
-        place = (scope[CONTEXT].route.name, key[1]) if self.is_free_preflight(scope) else None
+        place = (route, key[1]) if self.is_free_preflight(scope, route) else None
 
-        def note_and_send(message: Message) -> Awaitable[None]:
+        def record_and_send(message: Message) -> Awaitable[None]:
             # A framework makes its 500 outside the middleware that adds them.
             if message["type"] == "http.response.start" and message["status"] < 499:
                 self._remember(key, message.get("headers", ()))
-                if place is not None and _is_a_handlers(message):
+                if place is not None and _came_from_handler(message):
                     self._handled.add(place)
             return send(message)
 
-        return note_and_send
+        return record_and_send
 
     async def headers_for(self, scope: Scope) -> list[HeaderField]:
         if (key := _key(scope)) is None:
             return []
-        known = self._known.get(key)
-        stale = known is None or clock()() - known.at > FRESH_FOR
-        may_ask = stale and key not in self._asking and len(self._asking) < MAX_PREFLIGHTS
-        if may_ask and (app := self._whom_to_ask()) is not None:
-            asking = asyncio.create_task(self._ask(app, key, scope), context=contextvars.Context())
-            asking.add_done_callback(lambda _: self._asking.pop(key, None))
-            self._asking[key] = asking
-        if known is None and key in self._asking:
-            await asyncio.wait([self._asking[key]], timeout=PREFLIGHT_WAIT)
-        known = self._known.get(key) or self._known.get((key[0], _ANY_PATH))
-        return [*known.headers, _OURS, (b"vary", b"Origin")] if known and known.headers else []
+        entry = self._cache.get(key)
+        stale = entry is None or clock()() - entry.at > MAX_AGE
+        may_ask = stale and key not in self._preflights and len(self._preflights) < MAX_PREFLIGHTS
+        if may_ask and (app := self._preflight_target) is not None:
+            task = asyncio.create_task(
+                self._preflight(app, key, scope), context=contextvars.Context()
+            )
+            task.add_done_callback(lambda _: self._preflights.pop(key, None))
+            self._preflights[key] = task
+        if entry is None and key in self._preflights:
+            await asyncio.wait([self._preflights[key]], timeout=PREFLIGHT_WAIT)
+        entry = self._cache.get(key) or self._cache.get((key[0], _ANY_PATH))
+        return (
+            [*entry.headers, _EXPOSE_RETRY_HINTS, (b"vary", b"Origin")]
+            if entry and entry.headers
+            else []
+        )
 
-    def _remember(self, key: Key, headers: Iterable[HeaderField]) -> None:
+    def _remember(self, key: _Key, headers: Iterable[HeaderField]) -> None:
         kept = [(name.lower(), value) for name, value in headers if name.lower() in _KEPT]
-        known = _Known(kept if _ORIGIN in dict(kept) else [], clock()())
-        for each in (key, (key[0], _ANY_PATH)) if known.headers else (key,):
-            if self._known.pop(each, None) is None and len(self._known) >= REMEMBERED:
-                del self._known[next(iter(self._known))]
-            self._known[each] = known
+        entry = _Entry(kept if _ORIGIN in dict(kept) else [], clock()())
+        for each in (key, (key[0], _ANY_PATH)) if entry.headers else (key,):
+            if self._cache.pop(each, None) is None and len(self._cache) >= MAX_ENTRIES:
+                del self._cache[next(iter(self._cache))]
+            self._cache[each] = entry
 
-    async def _ask(self, app: App, key: Key, scope: Scope) -> None:
-        preflight = {name: scope[name] for name in _OF_THE_REQUEST if name in scope}
+    async def _preflight(self, app: App, key: _Key, scope: Scope) -> None:
+        preflight = {name: scope[name] for name in _COPIED_FROM_SCOPE if name in scope}
         preflight |= {"method": "OPTIONS", "query_string": b""}
         preflight["state"] = dict(scope.get("state", ()))
         preflight["headers"] = [
@@ -127,18 +134,19 @@ class Cors:
 
         try:
             with suppressing(has_provider()):
-                async with asyncio.timeout(FRESH_FOR):
+                async with asyncio.timeout(MAX_AGE):
                     await app(preflight, receive, send)
         except Exception:  # A browser would get no CORS headers from such an app either.
             self._remember(key, ())
 
-    def _whom_to_ask(self) -> App | None:
-        """Only an app with a library that answers preflights. In another, a view might run."""
+    @cached_property
+    def _preflight_target(self) -> App | None:
+        """We ask only an app whose library answers preflights. In another app, a view might run."""
         layers = list(frameworks.layers(self._app))
         for layer in layers:
             if isinstance(layer, CORSMiddleware):
                 return layer
-            if frameworks.is_starlette(layer) and layer.middleware_stack is None:  # Never called.
+            if frameworks.is_starlette(layer) and layer.middleware_stack is None:  # Not built yet.
                 if any(each.cls is CORSMiddleware for each in layer.user_middleware):
                     return self._app
             elif frameworks.is_a(layer, "litestar.app", "Litestar"):
@@ -148,8 +156,8 @@ class Cors:
         return self._app if any(name in sys.modules for name in _LIBRARIES) else None
 
 
-def _is_a_handlers(start: Message) -> bool:
-    """Whether the answer to a preflight is neither a CORS library's nor a router's."""
+def _came_from_handler(start: Message) -> bool:
+    """Whether the answer to a preflight came from neither a CORS library nor a router."""
     fields = {name.lower(): value for name, value in start.get("headers", ())}
     return not (
         start["status"] in (204, 400, 404, 405)
@@ -158,11 +166,10 @@ def _is_a_handlers(start: Message) -> bool:
     )
 
 
-def _key(scope: Scope) -> Key | None:
-    """The origin and the path's first segment, since an app may allow only `/api`.
+def _key(scope: Scope) -> _Key | None:
+    """The origin and the path's first segment, because an app may allow only `/api`.
     `None` unless a page of another origin is calling."""
     origin = header(scope, b"origin")
     if origin is None or len(origin) > 256 or header(scope, b"sec-fetch-site") == b"same-origin":
         return None
-    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-    return origin, path[1:64].partition("/")[0]
+    return origin, strip_root(scope)[1:64].partition("/")[0]

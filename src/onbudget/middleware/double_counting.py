@@ -1,4 +1,4 @@
-"""Decide who counts a request in OpenTelemetry: the app's own instrumentation, or we."""
+"""Find out whether the app's OpenTelemetry instrumentation counts a request. If so, we do not."""
 
 from onbudget.middleware.asgi import Message, Scope
 from onbudget.middleware.context import CONTEXT, RequestContext
@@ -10,28 +10,26 @@ _AFTER_THE_APP_BEGAN = (None, "deadline", "dependency_failed", "dependency_unava
 _DJANGO = "opentelemetry.instrumentation.django"
 
 
-class Counting:
+class AppInstrumentation:
     """What one of our middlewares has seen of the instrumentation around one request."""
-
-    __slots__ = ("_in_fastapi", "_in_span", "_replayed", "inner_verdict")
 
     def __init__(self, in_fastapi: bool, in_span: bool) -> None:
         self._in_fastapi, self._in_span, self._replayed = in_fastapi, in_span, False
-        self.inner_verdict: bool | None = None
-        """What a middleware of ours further in has found. It has seen more of the request."""
+        self.inner_result: bool | None = None
+        """The answer of an inner middleware of ours, which has seen more of the request."""
 
-    def note_response(self, scope: Scope, start: Message) -> None:
+    def record_response(self, start: Message) -> None:
         headers = start.get("headers")
-        # By identity: the app may pass on the same header from one of its dependencies.
+        # Compared by identity, because the app may pass on the same header from a dependency.
         self._replayed = isinstance(headers, list) and any(field is REPLAYED for field in headers)
 
-    def by_the_app(self, scope: Scope) -> bool:
+    def counts_request(self, scope: Scope) -> bool:
         meters = server_meters()
         by_fastapi, by_others = "fastapi" in meters, bool(meters - {"fastapi"})
         if (self._in_fastapi and by_fastapi) or (self._in_span and by_others):
             return True  # It is outside us, so it sees our refusals too.
-        if self.inner_verdict is not None:
-            return self.inner_verdict
+        if self.inner_result is not None:
+            return self.inner_result
         context: RequestContext = scope[CONTEXT]
         if context.budget is None or self._replayed or context.refusal not in _AFTER_THE_APP_BEGAN:
             return False

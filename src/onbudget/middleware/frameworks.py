@@ -1,4 +1,4 @@
-"""What the app inside the middleware is made of, as far as its public attributes show.
+"""Find the parts of the app inside the middleware, through its public attributes.
 
 Nothing here imports a framework that the app has not imported.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.routing import Host, Mount, Route, Router
 
-_DEEPEST = 64
+_MAX_DEPTH = 64
 _WRAPPED = ("app", "other_asgi_app", "__wrapped__")
 """Where a wrapper keeps its app: by convention, in Socket.IO, and after `functools.wraps`."""
 
@@ -25,7 +25,7 @@ def is_starlette(part: object) -> bool:
 
 def layers(app: Any) -> Iterator[Any]:
     """`app` and what it wraps, down to a router."""
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         if app is None:
             return
         yield app
@@ -35,7 +35,7 @@ def layers(app: Any) -> Iterator[Any]:
 
 
 def _wrapped_by(app: Any) -> Any:
-    if is_starlette(app):  # It makes its stack of middleware on its first call.
+    if is_starlette(app):  # It builds its middleware stack on its first call.
         return app.middleware_stack or app.router
     if is_a(app, "channels.routing", "ProtocolTypeRouter"):
         return app.application_mapping.get("http")

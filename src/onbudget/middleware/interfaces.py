@@ -1,4 +1,4 @@
-"""Tell which interface an app has, from the arguments that it takes."""
+"""Find out which interface an app has, from the arguments that it takes."""
 
 import inspect
 from functools import partial

@@ -1,4 +1,4 @@
-"""Liveness and readiness. They are answered before any limit is looked at."""
+"""Liveness and readiness. No limit applies to them."""
 
 from onbudget.middleware.asgi import Scope, Send
 from onbudget.middleware.problems import send_problem

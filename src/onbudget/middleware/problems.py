@@ -17,9 +17,9 @@ DO_NOT_RETRY: HeaderField = (b"x-should-retry", b"false")
 
 
 def forbid_retry(headers: Iterable[HeaderField]) -> list[HeaderField]:
-    """The headers of a response, saying "do not retry" and nothing to the contrary."""
-    hints = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")
-    return [*(field for field in headers if field[0].lower() not in hints), DO_NOT_RETRY]
+    """The headers of a response, with "do not retry" in place of any other retry hint."""
+    names = (DO_NOT_RETRY[0], b"retry-after", b"retry-after-ms")
+    return [*(field for field in headers if field[0].lower() not in names), DO_NOT_RETRY]
 
 
 @lru_cache(maxsize=128)  # In an overload, refusing is most of the work.
@@ -37,21 +37,21 @@ async def send_problem(
     *,
     retry_after: float | None = None,
     headers: Iterable[HeaderField] = (),
-    advice: str = "",
+    hint: str = "",
 ) -> None:
     """Answer with an RFC 9457 problem. `reason` is one fixed word for programs and metrics.
-    `advice` is for the log alone."""
+    `hint` goes only to the log."""
     if context := scope.get(CONTEXT):
         context.refusal = reason
         level = logging.WARNING if status >= 500 else logging.INFO
-        if reason == "store_unavailable":  # The store has written one line, with the cause.
+        if reason == "store_unavailable":  # The store has already logged the cause.
             level = logging.DEBUG
         route = route_template(scope, context.route.name)
 
         def message() -> str:
             request = f"{scope.get('method', 'GET')} {route or fold_ids(scope['path'])}"
             request = request if request.isprintable() else ascii(request)
-            return f"Answered {status} on {request}: {detail} {advice}".strip()
+            return f"Answered {status} on {request}: {detail} {hint}".strip()
 
         logs.throttled(level, "refused", message, reason=reason, status=status, route=route)
         if scope["type"] == "http":
@@ -65,7 +65,7 @@ async def send_problem(
     if retry_after is None and status in (429, 503):
         retry_after = 1.0
     if retry_after is not None:
-        # Retry-After has whole seconds, which is longer than most budgets.
+        # Retry-After counts in whole seconds, and most budgets are shorter than one.
         head.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
         head.append((b"retry-after-ms", b"%d" % math.ceil(retry_after * 1000)))
     if DO_NOT_RETRY in head:

@@ -1,4 +1,4 @@
-"""Learn the caller's address and scheme from a proxy's headers, if the proxy is one of ours."""
+"""Learn the caller's address and scheme from a proxy's headers, if that proxy is trusted."""
 
 import re
 from collections.abc import Awaitable, Sequence
@@ -10,11 +10,11 @@ from onbudget.errors import ConfigError
 from onbudget.middleware.asgi import App, Receive, Scope, Send
 
 PEER = "onbudget.peer"
-"""Set in the scope when `client` was replaced: the client that the rate limit starts from."""
+"""If we replaced the scope's `client`, this holds the client that the rate limit starts from."""
 LOOPBACK = ("127.0.0.1", "::1")
 
 _WITH_PORT = re.compile(r"\[(.*)\](?::([0-9]{1,5}))?|([^:]*):([0-9]{1,5})")
-_MOST_HOPS = 32
+_MAX_HOPS = 32
 _SECURE = {b"http": False, b"ws": False, b"https": True, b"wss": True}
 _SCHEMES = {"http": ("http", "https"), "websocket": ("ws", "wss")}
 
@@ -30,7 +30,7 @@ class Hop(NamedTuple):
 
 
 class Proxies:
-    """The addresses and networks of our proxies. With "*", any peer is one, for one hop."""
+    """The addresses and networks of trusted proxies. With "*", any peer is trusted for one hop."""
 
     def __init__(self, trusted: Sequence[str]) -> None:
         self.any_peer = "*" in trusted
@@ -38,16 +38,16 @@ class Proxies:
             self._networks = [ip_network(each, strict=False) for each in trusted if each != "*"]
         except ValueError as error:
             raise ConfigError(f'{error}. Write trusted proxies as "10.0.0.0/8", or "*".') from None
-        # Parsing an address costs more than all the rest, and most callers come again.
+        # Parsing an address costs more than all the rest, and most callers return.
         self.hop = lru_cache(4096)(self._parse)
         self.trusts_this_machine = any(network.is_loopback for network in self._networks) or any(
             self.hop(host).trusted for host in LOOPBACK
         )
 
     def caller(self, forwarded_for: str) -> Hop | None:
-        """Each proxy appends its peer, so the caller is the last entry that is not our proxy.
+        """Each proxy appends its peer, so the caller is the last entry that is not trusted.
         Anything before that entry was written by the caller."""
-        entries, hop = forwarded_for.rsplit(",", _MOST_HOPS), None
+        entries, hop = forwarded_for.rsplit(",", _MAX_HOPS), None
         while entries and (entry := entries.pop().strip()[:64]):
             if not (hop := self.hop(entry)).trusted:
                 break
@@ -68,7 +68,7 @@ class Proxies:
 class ProxyHeaders:
     """Set the scope's `client` and `scheme` from `X-Forwarded-For` and `X-Forwarded-Proto`.
 
-    `trusted=None` believes a proxy on this machine, as uvicorn does. The rate limit does not follow
+    `trusted=None` trusts a proxy on this machine, as uvicorn does. The rate limit does not follow
     that default: a proxy that was never set up to append to the header passes on a forged one.
     """
 

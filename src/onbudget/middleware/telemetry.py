@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from onbudget.config.settings import RequestSettings
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.context import CONTEXT, RequestContext
-from onbudget.middleware.double_counting import Counting
+from onbudget.middleware.double_counting import AppInstrumentation
 from onbudget.middleware.problems import send_problem
 from onbudget.middleware.storage.folders import make_private, store_root
 from onbudget.middleware.storage.sharing import Shared, announce
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from onbudget.telemetry.prometheus import WorkerMetrics
 
 METRICS_PATH = "/metrics"
-_COUNTING = "onbudget.counting"
+_INSTRUMENTATION = "onbudget.instrumentation"
 
 access_log = logging.getLogger("onbudget.access")
-_tally: "WorkerMetrics | OSError | None" = None
+_worker_metrics: "WorkerMetrics | OSError | None" = None
 
 
 class TelemetryLayer:
@@ -43,40 +43,40 @@ class TelemetryLayer:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._settings.metrics:
-            open_tally(scope, self._settings)
+            _open_metrics(scope, self._settings)
         began, status, seconds = time.monotonic(), 499, None
-        outer: Counting | None = scope.get(_COUNTING)
+        outer: AppInstrumentation | None = scope.get(_INSTRUMENTATION)
         inside_fastapi = FASTAPI_RECORD in scope
         in_span = has_provider() and propagation.in_a_request_span()
-        scope[_COUNTING] = counting = Counting(inside_fastapi, in_span)
+        scope[_INSTRUMENTATION] = app_side = AppInstrumentation(inside_fastapi, in_span)
         if in_span:
             receive, send = _in_this_context(receive, send)
 
-        async def note_and_send(message: Message) -> None:
+        async def record_and_send(message: Message) -> None:
             nonlocal status, seconds
             if message["type"] == "http.response.start":
                 status = message["status"]
-                counting.note_response(scope, message)
+                app_side.record_response(message)
                 if not inside_fastapi:
                     instrumentations.correct_fastapis_status(scope, status)
-            elif not message.get("more_body"):  # A write or a background task may run on.
+            elif not message.get("more_body"):  # A write or a background task may keep running.
                 seconds = time.monotonic() - began
             await send(message)
 
-        joins = not in_span and tracer_provider()
+        joins_trace = not in_span and tracer_provider()
         try:
-            with propagation.callers_trace(scope["headers"]) if joins else nullcontext():
-                await self._app(scope, receive, note_and_send)
+            with propagation.callers_trace(scope["headers"]) if joins_trace else nullcontext():
+                await self._app(scope, receive, record_and_send)
         except Exception:
             status = 500 if status == 499 else status
             raise
         finally:
-            scope[_COUNTING] = outer
+            scope[_INSTRUMENTATION] = outer
             if outer is None:
                 seconds = seconds or time.monotonic() - began
-                self._report(scope, status, seconds, counting.by_the_app(scope))
+                self._report(scope, status, seconds, app_side.counts_request(scope))
             else:
-                outer.inner_verdict = counting.by_the_app(scope)
+                outer.inner_result = app_side.counts_request(scope)
 
     def _report(self, scope: Scope, status: int, seconds: float, app_counts: bool) -> None:
         context: RequestContext = scope[CONTEXT]
@@ -103,15 +103,15 @@ class TelemetryLayer:
 
 def _in_this_context(receive: Receive, send: Send) -> tuple[Receive, Send]:
     """We send a 504 and watch for a disconnect in tasks of our own. An instrumentation outside us
-    makes a span for each message, and there each would start a new trace."""
+    makes a span for each message, and in those tasks each span would start a new trace."""
     from opentelemetry import context
 
-    requests = context.get_current()
+    outer = context.get_current()
 
     async def within(channel: Callable[..., Awaitable[Any]], *message: Message) -> Any:
         if context.get_current():
             return await channel(*message)
-        token = context.attach(requests)
+        token = context.attach(outer)
         try:
             return await channel(*message)
         finally:
@@ -120,34 +120,34 @@ def _in_this_context(receive: Receive, send: Send) -> tuple[Receive, Send]:
     return partial(within, receive), partial(within, send)
 
 
-def open_tally(scope: Scope, settings: RequestSettings) -> "WorkerMetrics | OSError":
+def _open_metrics(scope: Scope, settings: RequestSettings) -> "WorkerMetrics | OSError":
     """The workers of one server share the port that they listen on."""
-    global _tally
-    if _tally is None:
+    global _worker_metrics
+    if _worker_metrics is None:
         from onbudget.telemetry.prometheus import WorkerMetrics
 
         host, port = scope.get("server") or ("", None)
         folder = store_root(settings) / f".metrics-{port or Path(host).name}"
         try:
             make_private(folder)
-            _tally = WorkerMetrics(folder)
+            _worker_metrics = WorkerMetrics(folder)
             announce(Shared("metrics", folder))
-            metrics.sinks.append(_tally)
+            metrics.sinks.append(_worker_metrics)
             metrics.record(metrics.DRAINING, 0, {})
         except OSError as error:
-            _tally = error
+            _worker_metrics = error
             logs.logger.error("Metrics cannot be kept in %s: %s. Set store_dir.", folder, error)
-    return _tally
+    return _worker_metrics
 
 
 async def answer_scrape(scope: Scope, send: Send, settings: RequestSettings) -> None:
     from onbudget.telemetry.prometheus import CONTENT_TYPE
 
-    tally = open_tally(scope, settings)
-    if isinstance(tally, OSError):
+    worker_metrics = _open_metrics(scope, settings)
+    if isinstance(worker_metrics, OSError):
         await send_problem(scope, send, 503, "store_unavailable", "Metrics cannot be kept.")
         return
-    body = await asyncio.to_thread(tally.scrape)
+    body = await asyncio.to_thread(worker_metrics.scrape)
     headers = [(b"content-type", CONTENT_TYPE), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})

@@ -2,19 +2,21 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from onbudget.middleware.asgi import Scope
 from onbudget.middleware.frameworks import layers
+from onbudget.middleware.paths import strip_root
 
 _REST = "/{path}"
-"""Stands for all that is under a mount. Starlette and FastAPI write it so too."""
+"""Stands for everything under a mount, as it does in Starlette and FastAPI."""
 _CONVERTER = re.compile(r":\w+\}")
 
 
-def route_template(scope: Mapping[str, Any], listed: str | None) -> str | None:
+def route_template(scope: Scope, listed: str | None) -> str | None:
     """Such as "/orders/{id}", from the framework or else from the key that is `listed` under
-    `[routes]`. It has the prefixes of routers and mounts, but no root path. Never the raw path."""
+    `[routes]`. It has the prefixes of routers and mounts, but no root path, and no ids."""
     prefix, own = _mounts(scope), _starlette_route(scope)
     if (handler := scope.get("route_handler")) is not None and prefix is not None:
         if getattr(handler, "is_mount", False):
@@ -28,7 +30,7 @@ def route_template(scope: Mapping[str, Any], listed: str | None) -> str | None:
     return prefix + _REST if prefix else None
 
 
-def _starlette_route(scope: Mapping[str, Any]) -> str | None:
+def _starlette_route(scope: Scope) -> str | None:
     """The template within the innermost mount. The scope may still hold an outer router's route."""
     if (endpoint := scope.get("endpoint")) is None:
         return None
@@ -37,15 +39,15 @@ def _starlette_route(scope: Mapping[str, Any]) -> str | None:
     for route in (getattr(included, "starlette_route", None) or included, scope.get("route")):
         if getattr(route, "endpoint", None) is endpoint:
             return getattr(route, "path_format", None)
-    # FastAPI leaves no note of a plain Starlette route, such as its own /docs.
-    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    # FastAPI does not record a plain Starlette route, such as its own /docs.
+    path = strip_root(scope)
     for route in getattr(scope.get("app"), "routes", ()):
         if getattr(route, "endpoint", None) is endpoint and route.path_regex.match(path):
             return str(route.path_format)
     return None
 
 
-def _mounts(scope: Mapping[str, Any]) -> str | None:
+def _mounts(scope: Scope) -> str | None:
     """The template of the mounts that the request has passed, or `None` if we cannot find them.
     Starlette adds what they matched to `root_path`, but with the caller's values in it."""
     if (root := scope.get("app_root_path")) is None:
@@ -72,12 +74,12 @@ def _match_mounts(app: Any, path: str) -> str | None:
 def _routes(app: Any) -> Iterator[Any]:
     routes = next((layer.routes for layer in layers(app) if hasattr(layer, "routes")), ())
     yield from routes
-    # Those of included routers come last, since listing them takes much longer.
+    # The routes of included routers come last, because listing them takes much longer.
     if flatten := getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", None):
         yield from flatten([route for route in routes if not hasattr(route, "path")])
 
 
-def _litestar_mount(scope: Mapping[str, Any], handler: Any) -> str:
+def _litestar_mount(scope: Scope, handler: Any) -> str:
     """For a mount, Litestar's `path_template` is that of another route."""
     for route in getattr(scope.get("litestar_app"), "routes", ()):
         if getattr(route, "route_handler", None) is handler:

@@ -108,7 +108,7 @@ def give_up(call: Call, operation: Operation[T], last: FailedAttempt) -> T:
     error = (
         operation.limit_error(call) if last.error is None else operation.annotate(last.error, call)
     )
-    begin_clean_up(error, wait_abandoned=stopped_waiting(error))
+    begin_clean_up(wait_abandoned=stopped_waiting(error))
     raise error
 
 

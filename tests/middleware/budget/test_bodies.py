@@ -6,6 +6,7 @@ import pytest
 from fastapi import FastAPI, Request
 
 from onbudget import Middleware
+from onbudget.middleware.budget import body_limit
 from tests.middleware.asgi import Caller
 
 pytestmark = pytest.mark.looptime
@@ -76,3 +77,9 @@ async def test_the_frameworks_limits_apply_as_without_us(key, chunked, inside, p
         app if inside else Middleware(app, budget=None), "POST", path, headers, body
     )
     assert (call.status, ran) == ((200, [size]) if allowed else (413, []))
+
+
+def test_a_change_in_starlettes_body_limit_is_a_clear_error():
+    scope = {"starlette.max_body_size": 100}
+    with pytest.raises(ImportError, match=r"starlette .*total_size"), body_limit.suspended(scope):
+        pass

@@ -13,6 +13,7 @@ from starlette.routing import Route
 import onbudget
 from onbudget import DeadlineExceeded, Middleware, Policy, deadline, remaining
 from onbudget.middleware.budget.budget import Budget
+from onbudget.middleware.context import CONTEXT
 from tests.middleware.asgi import Caller
 
 virtual = pytest.mark.looptime
@@ -48,7 +49,7 @@ def sleeper(seconds, events):
     return handler
 
 
-async def tell_time_left(request):
+async def time_left(request):
     return JSONResponse(remaining())
 
 
@@ -72,7 +73,7 @@ async def test_a_read_is_cancelled_when_its_caller_leaves(guard):
 
 
 @virtual
-async def test_a_write_is_told_and_runs_on_while_its_caller_gets_504(guard):
+async def test_a_write_keeps_running_while_its_caller_gets_504(guard):
     events = []
     call = await Caller(guard(sleeper(5, events), budget=0.8), "POST")
     assert (call.status, call.answered_at, events) == (504, 0.8, [0.8, ("finished", 0)])
@@ -86,7 +87,7 @@ async def test_a_write_is_cancelled_after_its_overrun(guard):
 
 
 @virtual
-async def test_a_write_ignores_its_callers_haste_and_disconnect(guard):
+async def test_a_write_ignores_its_callers_short_deadline_and_disconnect(guard):
     async def handler(request):
         await request.body()
         await asyncio.sleep(1)
@@ -119,7 +120,7 @@ async def test_a_request_that_has_expired_already_never_runs(guard, method):
     ],
 )
 async def test_an_inbound_deadline_only_shortens(guard, headers, left):
-    assert (await Caller(guard(tell_time_left, budget=2), headers=headers)).json() == left
+    assert (await Caller(guard(time_left, budget=2), headers=headers)).json() == left
 
 
 @virtual
@@ -129,7 +130,7 @@ async def test_routes_have_their_own_budgets(guard):
         "/reports/all": {"budget": "none"},
         "POST /files/{rest:path}": {"budget": "30s"},
     }
-    app = guard(tell_time_left, budget=1, routes=routes)
+    app = guard(time_left, budget=1, routes=routes)
     requests = [
         "GET /reports/7/",
         "POST /reports/7",
@@ -143,7 +144,7 @@ async def test_routes_have_their_own_budgets(guard):
 @virtual
 async def test_a_request_does_not_inherit_the_context_that_the_server_carried_over(guard):
     with deadline(0):
-        assert (await Caller(guard(tell_time_left, budget=2))).json() == 2
+        assert (await Caller(guard(time_left, budget=2))).json() == 2
 
 
 @virtual
@@ -226,13 +227,60 @@ async def test_a_thread_keeps_its_slot_while_its_caller_gets_504_on_time(guard, 
 
 
 @virtual
+async def test_requests_that_share_a_timer_each_end_on_their_own_time():
+    app = Middleware(Starlette(routes=[Route("/", sleeper(5, []))]), budget=1)
+    calls = [Caller(app), Caller(app, headers={"Request-Timeout-Ms": "2"})]
+    await asyncio.sleep(0.001)
+    calls.append(Caller(app))
+    assert [call.answered_at for call in await asyncio.gather(*calls)] == [1, 0.002, 1.001]
+
+
+@virtual
+async def test_a_request_that_reaches_the_budget_layer_late_still_gets_a_timer():
+    async def after_a_slow_rate_limit(scope, receive, send):
+        await asyncio.sleep(float(scope["path"][1:]))
+        await inner(scope, receive, send)
+
+    app = Middleware(Starlette(routes=[Route("/{any}", sleeper(5, []))]), budget=1)
+    inner, app._chain = app._chain, after_a_slow_rate_limit
+    calls = await asyncio.gather(Caller(app, path="/0"), Caller(app, path="/0.05"))
+    assert [(call.status, call.answered_at) for call in calls] == [(504, 1), (504, 1)]
+
+
+@virtual
+@pytest.mark.parametrize(
+    ("method", "states"),
+    [
+        ("GET", "RUNNING STOPPING STOPPING STOPPING RESPONDING FINISHED"),
+        ("POST", "RUNNING CALLER_LEFT OVERRUNNING STOPPING RESPONDING FINISHED"),
+    ],
+)
+async def test_the_states_follow_their_table(method, states):
+    async def app(scope, receive, send):
+        budget = scope[CONTEXT].budget
+        with onbudget.detached():
+            for _ in range(4):
+                seen.append(budget.state.name)
+                await asyncio.sleep(1)
+        for kind in ("start", "body"):
+            await send({"type": f"http.response.{kind}", "status": 200})
+            seen.append(budget.state.name)
+
+    seen, call = [], Caller(Middleware(app, budget=1.5, overrun=1), method)
+    await asyncio.sleep(0.5)
+    call.leave()
+    await call
+    assert seen == states.split()
+
+
+@virtual
 async def test_an_inner_middleware_keeps_its_own_budget(guard):
     events = []
     call = await Caller(Middleware(guard(sleeper(2, events), budget=3), budget=1))
     assert (call.status, events[0]) == (200, 3)
 
 
-class TestErrorsThatTheHandlerLetsGo:
+class TestErrorsThatTheHandlerDoesNotCatch:
     @staticmethod
     def calling(dependency, policy=None):
         client = onbudget.AsyncClient(transport=httpx2.MockTransport(dependency), policy=policy)
@@ -299,7 +347,7 @@ class TestErrorsThatTheHandlerLetsGo:
         assert (await Caller(guard(handler))).status == 504
 
     @virtual
-    async def test_the_users_own_timeout_is_theirs(self, guard):
+    async def test_the_users_own_timeout_stays_a_500(self, guard):
         async def handler(request):
             try:
                 await self.calling(self.hang)(request)
@@ -314,8 +362,8 @@ class TestErrorsThatTheHandlerLetsGo:
 
 async def test_probes_are_answered_unless_the_app_wants_to(guard):
     for path in ("/livez", "/readyz"):
-        assert (await Caller(guard(tell_time_left, budget=0), path=path)).body == b"ok\n"
-        assert (await Caller(guard(tell_time_left, probes=False), path=path)).body == b"null"
+        assert (await Caller(guard(time_left, budget=0), path=path)).body == b"ok\n"
+        assert (await Caller(guard(time_left, probes=False), path=path)).body == b"null"
 
 
 @pytest.mark.parametrize(

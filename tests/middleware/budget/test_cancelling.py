@@ -186,10 +186,10 @@ async def test_the_tasks_of_an_anyio_group_keep_their_clean_up(others):
             group.start_soon(child)
         await resources.work()
 
-    resources, crowd = Resources(), asyncio.gather(*(asyncio.sleep(5) for _ in range(others)))
+    resources, other_tasks = Resources(), asyncio.gather(*(asyncio.sleep(5) for _ in range(others)))
     call = await Caller(Middleware(Starlette(routes=[Route("/", handler)]), budget=1))
     assert (call.answered_at, resources.held, resources.events) == (1, 0, ["cancelled"])
-    await crowd
+    await other_tasks
 
 
 async def test_a_detached_clean_up_that_has_begun_is_not_cut():

@@ -1,4 +1,4 @@
-"""A failed call that a handler lets go is not a crash of this service."""
+"""A failed call that a handler does not catch is not a crash of this service."""
 
 import aiohttp
 import httpx2

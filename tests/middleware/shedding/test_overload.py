@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from onbudget import Middleware
 from onbudget.lab.load import open_loop, poisson
-from onbudget.middleware.shedding.partitions import MAX_LANES, Lanes
+from onbudget.middleware.shedding.partitions import MAX_PARTITIONS, Partitions
 from tests.middleware.asgi import Caller
 
 pytestmark = pytest.mark.looptime(noop_cycles=0)
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.looptime(noop_cycles=0)
 @pytest.fixture
 async def burn(monkeypatch):
     """Spend CPU: the clock moves on while the loop stands still."""
-    loop, burnt = asyncio.get_running_loop(), [0.0]
+    loop, spent = asyncio.get_running_loop(), [0.0]
     idle_time = loop.time
-    monkeypatch.setattr(loop, "time", lambda: idle_time() + burnt[0])
-    return lambda seconds: burnt.__setitem__(0, burnt[0] + seconds)
+    monkeypatch.setattr(loop, "time", lambda: idle_time() + spent[0])
+    return lambda seconds: spent.__setitem__(0, spent[0] + seconds)
 
 
 @pytest.fixture(params=["cpu", "cpu after a wait", "cpu in slices", "ten slots", "forty threads"])
@@ -55,11 +55,11 @@ def service(work, **options):
     return Middleware(app, **options)
 
 
-async def offer(app, *phases, method="GET", path="/work/{}", patience=(0.8,), seed=1):
-    """Each phase is a rate and its seconds. A caller tries once for each figure of `patience`."""
+async def offer(app, *phases, method="GET", path="/work/{}", timeouts=(0.8,), seed=1):
+    """Each phase is a rate and its seconds. A caller tries once for each figure of `timeouts`."""
 
     async def call(number):
-        for seconds in patience:
+        for seconds in timeouts:
             caller = Caller(app, method, path.format(number))
             if (await asyncio.wait([caller.task], timeout=seconds))[0]:
                 return caller.status
@@ -133,7 +133,7 @@ async def test_nothing_is_shed_at_seventy_percent_with_or_without_a_pause(bottle
     assert shed(await offer(service(bottleneck), (140, 10))) == []
 
 
-async def test_callers_that_wait_their_turn_are_not_an_overload(bottleneck):
+async def test_callers_that_wait_for_each_answer_are_not_an_overload(bottleneck):
     app = service(bottleneck)
 
     async def in_turn():
@@ -144,7 +144,7 @@ async def test_callers_that_wait_their_turn_are_not_an_overload(bottleneck):
 
 async def test_slow_is_not_overloaded():
     app = service(lambda: asyncio.sleep(1))
-    assert shed(await offer(app, (500, 3), patience=[5])) == []
+    assert shed(await offer(app, (500, 3), timeouts=[5])) == []
 
 
 async def test_a_ladders_many_disconnects_are_not_overload():
@@ -153,10 +153,10 @@ async def test_a_ladders_many_disconnects_are_not_overload():
     def two_kinds():
         return asyncio.sleep((1 if draw.random() < 0.4 else 0.03) + 2 * (draw.random() < 0.1))
 
-    assert shed(await offer(service(two_kinds), (200, 6), patience=[0.05, 1.1, 1.1])) == []
+    assert shed(await offer(service(two_kinds), (200, 6), timeouts=[0.05, 1.1, 1.1])) == []
 
 
-@pytest.mark.parametrize("patience", [[0.8], [0.05, 0.8]])
+@pytest.mark.parametrize("timeouts", [[0.8], [0.05, 0.8]])
 @pytest.mark.parametrize(
     "latency",
     [
@@ -166,10 +166,10 @@ async def test_a_ladders_many_disconnects_are_not_overload():
         lambda now, draw: min(0.02 + 0.2 * int(now * 2), 0.7),
     ],
 )
-async def test_a_dependency_that_merely_gets_slower_sheds_nothing(latency, patience):
+async def test_a_dependency_that_only_gets_slower_sheds_nothing(latency, timeouts):
     loop, draw = asyncio.get_running_loop(), random.Random(1)
     app = service(lambda: asyncio.sleep(latency(loop.time(), draw)))
-    assert shed(await offer(app, (200, 5), patience=patience)) == []
+    assert shed(await offer(app, (200, 5), timeouts=timeouts)) == []
 
 
 @pytest.mark.parametrize("after", [0, 0.5])
@@ -181,7 +181,7 @@ async def test_slow_and_scattered_answers_shed_nothing_whatever_chance_does(afte
         def work(draw=draw, step=step):
             return asyncio.sleep(0.02 if loop.time() < step else draw.lognormvariate(-after, 0.4))
 
-        assert shed(await offer(service(work), (200, 2.2), patience=[10], seed=seed)) == []
+        assert shed(await offer(service(work), (200, 2.2), timeouts=[10], seed=seed)) == []
 
 
 async def test_a_limit_that_makes_nothing_quicker_is_dropped():
@@ -214,8 +214,22 @@ async def test_explicit_caps():
         assert (calls[1].status, calls[1].headers["retry-after"]) == (503, "1")
 
 
-async def test_lanes_are_bounded_whatever_the_paths():
-    lanes, draw = Lanes(), random.Random(1)
+async def test_partitions_are_bounded_whatever_the_paths():
+    partitions, draw = Partitions(), random.Random(1)
     paths = ("/".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=9)) for _ in range(20_000))
-    found = {lanes.learn(path) for path in paths}
-    assert 100 < len(found) <= MAX_LANES
+    found = {partitions.learn(path) for path in paths}
+    assert 100 < len(found) <= MAX_PARTITIONS
+
+
+async def test_ids_share_a_partition_and_names_with_digits_do_not():
+    find = Partitions().learn
+    assert find("GET/orders/1") is find("GET/orders/2")
+    assert find("GET/s3/list") is not find("GET/ec2/list")
+
+
+async def test_a_request_that_has_expired_on_arrival_does_not_stay_in_flight():
+    app = service(lambda: asyncio.sleep(0))
+    for timeout, status in (("0", 504), ("1000", 200), ("0", 504)):
+        assert (await Caller(app, headers={"Request-Timeout-Ms": timeout})).status == status
+    partitions = app._chain.__self__._partitions
+    assert (partitions.unknown.in_flight, partitions.find("GET/").in_flight) == (0, 0)

@@ -1,4 +1,4 @@
-"""Read a body early without tripping Starlette's `max_body_size`.
+"""Read a body early without triggering Starlette's `max_body_size`.
 
 When that limit is outside our middleware, it counts what we read. But the route, which may have a
 higher limit, is not known until the app has routed the request.
@@ -7,12 +7,14 @@ higher limit, is not known until the app has routed the request.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from onbudget.middleware.asgi import Message, Receive, Scope, header
+from onbudget.private_names import require
 
 _LIMIT = "starlette.max_body_size"
 _COUNTER = "starlette._body_limit_responder"
-"""Private, but there is no public way to take back what it has counted."""
+"""It is private, but there is no public way to undo what it has counted."""
 
 
 def may_refuse(scope: Scope) -> bool:
@@ -27,9 +29,11 @@ def may_refuse(scope: Scope) -> bool:
 @contextmanager
 def suspended(scope: Scope) -> Iterator[None]:
     """For reading a whole body before the app runs. Give the app its body through `enforced`."""
-    if (counter := scope.get(_COUNTER)) is None:
+    if _LIMIT not in scope:
         yield
         return
+    counter: Any = scope.get(_COUNTER)
+    require("starlette", (counter, "max_body_size total_size"))
     limit, counter.max_body_size = counter.max_body_size, math.inf
     try:
         yield
@@ -47,7 +51,7 @@ def enforced(scope: Scope, receive: Receive) -> Receive:
     async def counted() -> Message:
         message = await receive()
         counter.total_size += len(message.get("body", b""))
-        # One of these inside another checks the count, and raises Starlette's own error.
+        # A nested limit checks the count, and raises Starlette's own error.
         await RequestBodyLimitMiddleware(_nothing, counter.max_body_size)(scope, receive, _nothing)
         return message
 

@@ -1,319 +1,246 @@
-"""One request's budget. When it ends the caller gets 504, and a read's handler is cancelled.
-A write's handler keeps running for `overrun` more."""
+"""One request's budget: its timer, its 504, and the changes of state that `state.py` lists."""
 
 import asyncio
-import contextvars
-import math
-from collections.abc import Awaitable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias, TypeVar
 
-from onbudget.deadlines.blocks import POLL_INTERVAL, has_detached_block
+from onbudget.deadlines.blocks import POLL_INTERVAL
 from onbudget.deadlines.scope import RequestDeadline
-from onbudget.deadlines.threads import waits_for_thread
 from onbudget.deadlines.timers import EPSILON, Timer
 from onbudget.durations import format_duration
 from onbudget.http.semantics import READS
 from onbudget.middleware.asgi import Message, Receive, Scope, Send, discard, has_body, header
 from onbudget.middleware.budget import body_limit
-from onbudget.middleware.budget.cancel_points import Handler, answer_nobody
-from onbudget.middleware.budget.log_hints import for_budget
-from onbudget.middleware.budget.receive_buffer import Inbox
+from onbudget.middleware.budget.disconnects import Disconnects
+from onbudget.middleware.budget.handler_task import send_empty_response
+from onbudget.middleware.budget.log_hints import budget_hint
+from onbudget.middleware.budget.receive_buffer import ReceiveBuffer
+from onbudget.middleware.budget.state import (
+    CALLER_LEFT,
+    FINISHED,
+    OVERRUNNING,
+    RESPONDING,
+    RUNNING,
+    STOPPING,
+    TIMED,
+    BudgetState,
+)
+from onbudget.middleware.budget.stopping import stop_handler
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.problems import send_problem
 
 T = TypeVar("T")
+OnAnswer: TypeAlias = Callable[[BudgetState | None], None]
+"""Called once, when the handler starts its response or ends without one. It gets `None` for a
+request that had expired on arrival."""
 
-WATCH_AFTER = 0.01
-"""Watching for a disconnect takes a task, which a read that is answered sooner is spared."""
+WATCH_READ_AFTER = 0.01
+"""Watching for a disconnect takes a task, so a read that is answered sooner is not watched."""
 WATCH_WRITE_AFTER = 0.25
 """A write is watched only to learn whether callers are giving up, as they do in an overload."""
 _SMALL_BODY_DIGITS = 4
-CLEAN_UP = 1.0
-"""A handler whose call has just failed is probably in a `finally` block. It gets this long."""
-unanswered: dict["Budget", float] = {}
-"""The requests of this process whose handlers have yet to answer, and when each arrived."""
+
+Arrivals: TypeAlias = dict["Budget", float]
+unanswered: Arrivals = {}
+"""The requests of this process that have outlasted their batch and have not been answered yet."""
 
 
-class Budget(Handler):
-    """The clock of one request, from its arrival to the start of its response.
+class Budget(BudgetState):
+    """Times one request from its arrival to the start of its response.
 
-    It is also the `Handler` of its own task, for an app that has no `CancelPoint`.
+    Most requests are answered quickly, so each part is made only when it is first needed.
     """
 
-    __slots__ = (
-        "_answering",
-        "_complete",
-        "_heard",
-        "_hearing",
-        "_inbox",
-        "_listeners",
-        "_on_answer",
-        "_overrun",
-        "_receive",
-        "_scope",
-        "_stop_due_at",
-        "_stopping",
-        "_timer",
-        "_timers",
-        "_timing",
-        "_waiting_since",
-        "_watching",
-        "answered_at",
-        "began",
-        "callers_end",
-        "deadline",
-        "gave_up_at",
-        "handler",
-        "is_read",
-        "left_at_answer",
-        "status",
-        "stopped",
-    )
+    _paused_since: float | None = None
+    _sending_504: asyncio.Task[None]
+    _stopping: asyncio.Task[None]
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, own: float, asked: float, overrun: float
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        route_budget: float,
+        caller_budget: float,
+        overrun: float,
+        on_answer: OnAnswer | None,
+        batch: Arrivals,
     ) -> None:
         context: RequestContext = scope[CONTEXT]
-        self._timers = timers = context.timers
-        Handler.__init__(self, timers.loop, scope, send)
-        self._scope, self._receive, self._overrun = scope, receive, overrun
-        self.handler: Handler | None = self
-        """Whom to cancel. `None` while the request is in the app's own middlewares."""
-        self._on_answer = context.on_answer
+        self.state, self.scope, self.overrun = RUNNING, scope, overrun
+        self._receive, self._send, self._on_answer = receive, send, on_answer
+        self.timers = timers = context.timers
         self.began = now = context.arrived
-        """Its arrival, moved on by the time spent waiting for its body."""
-        self.is_read = scope["method"] in READS
-        self.caller_deadline = now + asked
-        # A write follows its route's budget alone: a hasty caller must not stop it half way.
-        budget = asked if self.is_read and asked < own else own
-        self.deadline = RequestDeadline(timers.clock, now + budget, budget, None, budget < own)
-        self.gave_up_at: float | None = None
-        """When its caller left or was given a 504, if that was before the handler answered."""
-        self.stopped = False
-        """We have cancelled the handler, or told it to stop. A thread of its may carry on."""
-        self.status: int | None = None
+        self.is_read = is_read = scope["method"] in READS
+        self.caller_deadline = now + caller_budget
+        # A write follows only its route's budget, so that a caller cannot stop it half way.
+        shortened = is_read and caller_budget < route_budget
+        budget = caller_budget if shortened else route_budget
+        self.deadline = RequestDeadline(timers.clock, now + budget, budget, None, shortened)
+        self.handler = self.gave_up_at = self.status = None
         self.answered_at = self.left_at_answer = 0.0
-        self._timing, self._complete, self._heard = True, False, False
-        self._stop_due_at = math.inf
-        self._stopping: asyncio.Task[None] | None = None
-        self._listeners = 0
-        self._waiting_since: float | None = None
-        self._inbox: Inbox | None = None
-        self._hearing: asyncio.Event | None = None
-        self._answering: asyncio.Task[None] | None = None
-        self._watching: asyncio.Task[None] | None = None
-        watch = WATCH_AFTER if self.is_read else WATCH_WRITE_AFTER
-        self._timer: Timer = timers.schedule(
-            now + (watch if watch < budget else budget), self._on_timer
-        )
-        unanswered[self] = now
+        self._buffer: ReceiveBuffer | None = None
+        self._disconnects: Disconnects | None = None
+        self._timer: Timer | None = None
+        self._listed_in = batch
+        batch[self] = now
 
-    @property
-    def expired(self) -> bool:
-        """The caller has been given a 504, so the handler's own answer goes nowhere."""
-        return self._answering is not None
-
-    @property
-    def overdue(self) -> bool:
-        """Its budget and its overrun are both spent, and it is not in a `detached()` block."""
-        return self.deadline.left() < -self._overrun and not has_detached_block(self.deadline)
-
-    @property
-    def stop_is_due(self) -> bool:
-        return self._stopping is not None and not self._is_protected()
+    def start_timer(self) -> None:
+        """The batch has ended, so this request now needs a timer of its own."""
+        unanswered[self] = arrived = self._listed_in.pop(self)
+        self._listed_in = unanswered
+        watch = WATCH_READ_AFTER if self.is_read else WATCH_WRITE_AFTER
+        if self.state is STOPPING:
+            return
+        if (due := arrived + min(watch, self.deadline.budget)) > self.timers.clock() + EPSILON:
+            self._timer = self.timers.schedule(due, self._on_timer)
+        else:
+            self._on_timer()
 
     @property
     def lost_its_body(self) -> bool:
-        inbox = self._inbox
-        return self.gave_up_at is not None and bool(inbox and inbox.gone and not inbox.body_read)
+        buffer = self._buffer
+        cut_off = buffer is not None and buffer.disconnected and not buffer.body_read
+        return cut_off and self.gave_up_at is not None
 
-    async def secure_body(self) -> None:
-        """A server drops the unread body of a caller that has left, which would stop a write at
-        the point where it comes to read it. So the start of it is read at once."""
-        scope, inbox = self._scope, self._open_inbox()
+    async def read_body_early(self) -> None:
+        """A server drops the unread body of a caller that has left. That would stop a write at
+        the point where it reads the body, so we read the start of it at once."""
+        scope, buffer = self.scope, self._open_buffer()
         if header(scope, b"expect") or body_limit.may_refuse(scope):
             return
-        # A small body is nearly always in the first message, which spares a task. The sender of
-        # any other may be waiting for an early response.
+        # A small body is nearly always in the first message, which saves a task. The sender of a
+        # larger one may be waiting for an early response.
         if 0 < len(header(scope, b"content-length") or b"") <= _SMALL_BODY_DIGITS:
-            inbox.put_back(await self.receive())
-        if not inbox.body_read and self._watching is None:
-            self._watching = self._spawn(self._watch())
+            buffer.put_back(await self.receive())
+        if not buffer.body_read:
+            self._open_disconnects().watch()
 
     async def receive(self) -> Message:
-        inbox = self._open_inbox()
-        listening = inbox.body_delivered
-        self._listeners += listening
-        try:
-            message = await (inbox.get() if inbox.body_read else self.pause_while(inbox.get()))
-            if message["type"] == "http.disconnect":
-                self._caller_left()
-                if listening and not (self.is_read or self._complete):
-                    await self._hold_back_disconnect()
-                while listening and self._timing and self._is_protected():
-                    await asyncio.sleep(POLL_INTERVAL)
-                self._heard = self._heard or listening
-            return message
-        finally:
-            self._listeners -= listening
+        buffer = self._buffer or self._open_buffer()
+        if buffer.body_delivered:
+            return await self._open_disconnects().listen()
+        message = await (buffer.get() if buffer.body_read else self.pause_while(buffer.get()))
+        if message["type"] == "http.disconnect":
+            self._on_disconnect()
+        return message
 
     async def pause_while(self, wait: Awaitable[T]) -> T:
-        """The clock stands still while we wait for a body, be it this request's or that of an
-        upload ahead of it. `read_timeout` bounds that."""
-        if self.gave_up_at is not None or self._waiting_since is not None:
+        """The budget does not run while we wait for a body, whether it is this request's or that
+        of an upload ahead of it. `read_timeout` limits that wait."""
+        if self.state is not RUNNING or self._paused_since is not None:
             return await wait
-        self._waiting_since = since = self._timers.clock()
+        self._paused_since = since = self.timers.clock()
         try:
             return await wait
         finally:
-            self._waiting_since = None
-            waited = self._timers.clock() - since
+            self._paused_since = None
+            waited = self.timers.clock() - since
             self.deadline.at += waited
             self.began += waited
 
-    async def _hold_back_disconnect(self) -> None:
-        """Django's views and Starlette's streams stop at the news, so a write hears it only when
-        it has finished or is being stopped. Once it is streaming, it has `overrun` for that."""
-        while not (self._complete or self.stopped):
-            if self._hearing is None or self._hearing.is_set():
-                self._hearing = asyncio.Event()
-            if self._timing:
-                await self._hearing.wait()
-                continue
-            try:
-                await asyncio.wait_for(self._hearing.wait(), min(self._overrun, 1e9))
-            except TimeoutError:
-                return
-
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
-            self.status, self.answered_at = message["status"], self._timers.clock()
-            self.left_at_answer = self.deadline.at - self.answered_at
+            self.status = message["status"]
+            self.answered_at = now = self.timers.clock()
+            self.left_at_answer = self.deadline.at - now
             self.stop_timer()
-        elif not message.get("more_body"):
-            self._complete = True
-            if self._listeners:
-                self._wake_listeners()
-        return self._send(message) if self._answering is None else discard(message)
+        elif self.state is RESPONDING and not message.get("more_body"):
+            self.state = FINISHED
+            if self._disconnects is not None:
+                self._disconnects.wake_listeners()
+        return self._send(message)
 
     def stop_timer(self) -> None:
-        """Stop timing. Streams and background tasks run on, free of the deadline."""
-        if not self._timing:
+        """Lift the deadline, so that streams and background tasks can go on."""
+        if self.state not in TIMED:
             return
-        self._timing = False
-        del unanswered[self]
-        self._timers.cancel(self._timer)
-        if self._stopping is not None:
+        if self.state is STOPPING:
             self._stopping.cancel()
-            self._stopping = None
+        self.state = RESPONDING
+        del self._listed_in[self]
+        if self._timer is not None:
+            self.timers.cancel(self._timer)
         self.deadline.lift()
-        if self._listeners:
-            self._wake_listeners()
+        if self._disconnects is not None:
+            self._disconnects.wake_listeners()
         if self._on_answer is not None:
             self._on_answer(self)
 
     def close(self) -> Awaitable[None] | None:
-        """The handler has ended. Returns what is still to be sent, if anything."""
-        if self._timing:
+        """The app has ended. Returns what still has to be sent, if anything."""
+        if self.state is not FINISHED:
             self.stop_timer()
-        if self._watching is not None:
-            self._watching.cancel()
-        self.handler = None  # It may be this very object, and the cycle would be costly.
-        if self.cancel_called:
-            self.uncancel()
-        if self.status is None and self.gave_up_at is not None and not self.expired:
-            return answer_nobody(self._send, 499)
-        return self._answering
+            self.state = FINISHED
+        if self._disconnects is not None:
+            self._disconnects.close()
+            self._disconnects = None  # It refers to us, and a cycle is costly to collect.
+        if self.gave_up_at is None:
+            return None
+        if self.expired:
+            return self._sending_504
+        return send_empty_response(self._send, 499) if self.status is None else None
 
     def _on_timer(self) -> None:
-        now = self._timers.clock()
-        if self._watching is None:
-            self._watching = self._spawn(self._watch())
-        paused = 0.0 if self._waiting_since is None else now - self._waiting_since
-        if now + EPSILON < self.deadline.at + paused:
-            self._timer = self._timers.schedule(self.deadline.at + paused, self._on_timer)
+        """The first call starts the watch for a disconnect. The last one ends the budget."""
+        self._open_disconnects().watch()
+        now = self.timers.clock()
+        end = self.deadline.at + (0.0 if self._paused_since is None else now - self._paused_since)
+        if now + EPSILON < end:
+            self._timer = self.timers.schedule(end, self._on_timer)
             return
-        self.gave_up_at = self.gave_up_at or now
-        advice = for_budget(self._scope, shortened=self.deadline.shortened)
-        # The 504 has a task of its own, so that it is on time whatever the handler does.
-        self._answering = self._spawn(self._answer_504(advice))
+        self.expired, self.gave_up_at = True, self.gave_up_at or now
+        # The 504 has its own task, so that it is on time whatever the handler does.
+        hint = budget_hint(self.scope, shortened=self.deadline.shortened)
+        self._sending_504 = self.start_task(self._send_504(self._send, hint))
+        self._send = discard
         if self.is_read:
             self._begin_stop()
         else:
-            self._timer = self._timers.schedule(now + self._overrun, self._begin_stop)
+            self.state = OVERRUNNING
+            self._timer = self.timers.schedule(now + self.overrun, self._begin_stop)
 
-    async def _answer_504(self, advice: str) -> None:
+    async def _send_504(self, send: Send, hint: str) -> None:
         detail = f"The request ran out of its {format_duration(self.deadline.budget)} budget."
-        inbox = self._open_inbox()
-        owed = not self.is_read and has_body(self._scope) and not inbox.body_read
+        buffer = self._open_buffer()
+        needs_body = not self.is_read and has_body(self.scope) and not buffer.body_read
 
-        async def send(message: Message) -> None:
-            if owed and message["type"] == "http.response.body":
-                # A server drops the rest of the body when the response ends. The caller has the
-                # whole of this one without that, since it has a length.
-                await self._send({**message, "more_body": True})
-                while self._timing and not (inbox.body_read or inbox.gone):
+        async def send_and_stay_open(message: Message) -> None:
+            if needs_body and message["type"] == "http.response.body":
+                # A server drops the rest of the request's body when the response ends. The caller
+                # does not need that end, because the 504 has a Content-Length.
+                await send({**message, "more_body": True})
+                while self.state in TIMED and not (buffer.body_read or buffer.disconnected):
                     await asyncio.sleep(POLL_INTERVAL)
                 message = {"type": "http.response.body", "body": b""}
-            await self._send(message)
+            await send(message)
 
-        headers = [(b"connection", b"close")] if owed else []
+        headers = [(b"connection", b"close")] if needs_body else []
         await send_problem(
-            self._scope, send, 504, "deadline", detail, headers=headers, advice=advice
+            self.scope, send_and_stay_open, 504, "deadline", detail, headers=headers, hint=hint
         )
 
-    async def _watch(self) -> None:
-        if await self._open_inbox().caller_leaves():
-            self._caller_left()
-
-    def _caller_left(self) -> None:
-        if not self._timing or self.gave_up_at is not None:
+    def _on_disconnect(self) -> None:
+        if self.state is not RUNNING:
             return
-        self.gave_up_at = self._timers.clock()
+        self.state, self.gave_up_at = CALLER_LEFT, self.timers.clock()
         if self.is_read:
-            self.deadline.at = self.gave_up_at  # For a thread, which can only be told.
-            self._timers.cancel(self._timer)
+            self.deadline.at = self.gave_up_at  # A thread can see this, but cannot be cancelled.
+            if self._timer is not None:
+                self.timers.cancel(self._timer)
             self._begin_stop()
 
     def _begin_stop(self) -> None:
-        self._stop_due_at = self._timers.clock()
-        self._stopping = self._spawn(self._stop())
+        self.state, self.stop_began = STOPPING, self.timers.clock()
+        self._stopping = self.start_task(stop_handler(self, self._open_disconnects()))
 
-    async def _stop(self) -> None:
-        """Cancel the handler as soon as that leaves its clean-up alone. That may be never."""
-        while not (self._heard or self._try_to_stop()):
-            await asyncio.sleep(POLL_INTERVAL)
+    def _open_buffer(self) -> ReceiveBuffer:
+        if self._buffer is None:
+            read_ahead = not body_limit.may_refuse(self.scope)
+            self._buffer = ReceiveBuffer(self._receive, read_ahead=read_ahead)
+        return self._buffer
 
-    def _try_to_stop(self) -> bool:
-        handler = self.handler
-        if handler is not None and waits_for_thread(handler.task):
-            # Cancelling the wait would not stop the thread, but only free its slot too early.
-            return False
-        if self._is_protected():
-            return False
-        if self._listeners:
-            # An app that listens for a disconnect, as Django does, cancels its handler itself.
-            self.stopped = True
-            self._wake_listeners()
-            return False
-        if handler is None or not handler.can_be_cancelled_once(self._scope):
-            return False
-        self.stopped = True
-        handler.cancel()
-        return True
-
-    def _is_protected(self) -> bool:
-        cleaning_until = min(self.deadline.clean_up_began, self._stop_due_at) + CLEAN_UP
-        return self._timers.clock() < cleaning_until or has_detached_block(self.deadline)
-
-    def _wake_listeners(self) -> None:
-        if self._hearing is not None:
-            self._hearing.set()
-
-    def _open_inbox(self) -> Inbox:
-        if self._inbox is None:
-            self._inbox = Inbox(self._receive, read_ahead=not body_limit.may_refuse(self._scope))
-        return self._inbox
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        return self._timers.loop.create_task(work, context=contextvars.Context())
+    def _open_disconnects(self) -> Disconnects:
+        if self._disconnects is None:
+            self._disconnects = Disconnects(self, self._open_buffer(), self._on_disconnect)
+        return self._disconnects

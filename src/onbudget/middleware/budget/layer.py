@@ -7,62 +7,93 @@ import math
 from onbudget.config.settings import RequestSettings
 from onbudget.deadlines.headers import INBOUND_DEADLINES, read_deadline
 from onbudget.deadlines.scope import current_deadline
+from onbudget.deadlines.threads import install_hooks
+from onbudget.deadlines.timers import Timers
 from onbudget.middleware.asgi import App, Receive, Scope, Send, has_body
-from onbudget.middleware.budget.budget import Budget
-from onbudget.middleware.budget.log_hints import for_budget
+from onbudget.middleware.budget.budget import WATCH_READ_AFTER, Arrivals, Budget, OnAnswer
+from onbudget.middleware.budget.handler_task import HandlerTask
+from onbudget.middleware.budget.log_hints import budget_hint
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.problems import send_problem
 from onbudget.telemetry import logs
 
+_WANTED_HEADERS = INBOUND_DEADLINES | {b"origin"}
+_NO_BATCH: tuple[Timers | None, float, Arrivals] = (None, 0.0, {})
+
 
 class BudgetLayer:
     def __init__(self, app: App, settings: RequestSettings) -> None:
-        self._app = app
-        self._settings = settings
+        self._app, self._budget, self._overrun = app, settings.budget, settings.overrun
+        self._batch = _NO_BATCH
         self.has_cancel_points = False
+        install_hooks()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(
+        self, scope: Scope, receive: Receive, send: Send, on_answer: OnAnswer | None = None
+    ) -> None:
         context: RequestContext = scope[CONTEXT]
-        if context.outer is not None and context.outer.budget is not None:
+        if context.outer is not None and isinstance(context.outer.budget, Budget):
             context.outer.budget.stop_timer()
-        own = context.route.settings.budget
-        own = self._settings.budget if own is None else own
+        if (allowed := context.route.settings.budget) is None:
+            allowed = self._budget
         asked = math.inf
         for name, value in scope["headers"]:
-            if name in INBOUND_DEADLINES:
+            if name not in _WANTED_HEADERS:
+                continue
+            if name == b"origin":
+                context.has_origin = True
+            else:
                 asked = min(asked, read_deadline(name, value))
-        if own <= 0 or asked <= 0:
+        if allowed <= 0.0 or asked <= 0.0:
+            if on_answer is not None:
+                on_answer(None)
             detail = "The deadline had passed before the request could start."
-            advice = for_budget(scope, shortened=own > 0)
-            await send_problem(scope, send, 504, "deadline", detail, advice=advice)
+            hint = budget_hint(scope, shortened=allowed > 0)
+            await send_problem(scope, send, 504, "deadline", detail, hint=hint)
             return
 
-        context.budget = budget = Budget(scope, receive, send, own, asked, self._settings.overrun)
-        if self.has_cancel_points:
-            budget.handler = None
+        timers, ends, batch = self._batch
+        wait = ends - context.arrived
+        if timers is not context.timers or wait <= 0.0 or wait > allowed or wait > asked:
+            batch = self._open_batch(context, min(WATCH_READ_AFTER, allowed, asked))
+        budget = Budget(scope, receive, send, allowed, asked, self._overrun, on_answer, batch)
+        context.budget, handler = budget, None
+        if not self.has_cancel_points:
+            budget.handler = handler = HandlerTask(context.timers.loop, scope, send)
         token = current_deadline.set(budget.deadline)
         try:
             if not budget.is_read and has_body(scope):
-                await budget.secure_body()
+                await budget.read_body_early()
             await self._app(scope, budget.receive, budget.send)
         except asyncio.CancelledError:
-            if not budget.uncancel():
+            if handler is None or not handler.uncancel():
                 raise
         except Exception as error:
             if budget.lost_its_body:
-                _log_lost_body(error)
+                # The server would log a traceback for each, so stalled callers could fill the disk.
+                name = type(error).__name__
+                message = f"A request's body broke off, and its handler raised {name}."
+                logs.throttled(logging.WARNING, "body_incomplete", message, error=name)
             elif not budget.expired:
                 raise
             else:  # The server would close the connection, which may serve another request by now.
                 logs.logger.exception("A handler failed after its caller had been given a 504.")
         finally:
             current_deadline.reset(token)
-            if answering := budget.close():
-                await answering
+            if handler is not None and handler.cancel_called:
+                handler.uncancel()
+            if sending := budget.close():
+                await sending
 
+    def _open_batch(self, context: RequestContext, seconds: float) -> Arrivals:
+        """The requests of the next `seconds` share one timer, because most need no other."""
+        batch: Arrivals = {}
 
-def _log_lost_body(error: Exception) -> None:
-    """The server would write a traceback for each, so callers that stall could fill the disk."""
-    name = type(error).__name__
-    message = f"A request's body broke off, and its handler raised {name}."
-    logs.throttled(logging.WARNING, "body_incomplete", message, error=name)
+        def start_timers() -> None:
+            self._batch = _NO_BATCH  # A request that joined now would never get a timer.
+            for budget in list(batch):
+                budget.start_timer()
+
+        self._batch = context.timers, context.arrived + seconds, batch
+        context.timers.schedule(context.arrived + seconds, start_timers)
+        return batch

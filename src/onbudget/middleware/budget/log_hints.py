@@ -1,4 +1,4 @@
-"""For the log line of a 504: which setting ended the request."""
+"""Hints for the log line of a 504, which name the setting that ended the request."""
 
 import json
 
@@ -14,7 +14,7 @@ _NEARLY_OVER = 0.01
 _SETTINGS = {"total": "total", "ladder": "timeouts", "headers": "header_timeout"}
 
 
-def for_budget(scope: Scope, *, shortened: bool) -> str:
+def budget_hint(scope: Scope, *, shortened: bool) -> str:
     if shortened:
         return "Its caller set that limit, with a deadline header."
     route = scope[CONTEXT].route
@@ -25,11 +25,11 @@ def for_budget(scope: Scope, *, shortened: bool) -> str:
     return f"To allow more, raise `budget` under [server], or set it under [routes.{name}]."
 
 
-def for_error(scope: Scope, error: BaseException) -> str:
+def error_hint(scope: Scope, error: BaseException) -> str:
     limit = next((cause.limit for cause in causes(error) if isinstance(cause, Error)), None)
     request: RequestDeadline = scope[CONTEXT].budget.deadline
     if limit == "budget" and request.left() < _NEARLY_OVER:
-        return for_budget(scope, shortened=request.shortened)
+        return budget_hint(scope, shortened=request.shortened)
     if limit == "budget":
         return "A `deadline()` block in the handler ran out."
     if setting := _SETTINGS.get(limit or ""):

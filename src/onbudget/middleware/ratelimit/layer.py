@@ -36,9 +36,10 @@ class RateLimitLayer:
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """It is not a coroutine, because most requests have nothing to wait for here."""
         context = scope[CONTEXT]
-        if scope.get("method") == "OPTIONS" and context.cors.is_free_preflight(scope):
+        name = context.route.name
+        if scope.get("method") == "OPTIONS" and context.cors.is_free_preflight(scope, name):
             return self._app(scope, receive, send)
-        route = self._routes[context.route.name]
+        route = self._routes[name]
         if route.prepaid > 0:
             route.prepaid -= 1
             return self._app(scope, receive, send)

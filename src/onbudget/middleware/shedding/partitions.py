@@ -1,61 +1,52 @@
-"""Sort requests into lanes, so that one saturated route does not take down the rest."""
+"""Sort requests into partitions, so that one saturated route does not slow down the others."""
 
+from collections import defaultdict
 from functools import lru_cache
 
-from onbudget.config.routes import Route
-from onbudget.middleware.shedding.concurrency import Congestion
+from onbudget.http.paths import fold_ids
+from onbudget.middleware.shedding.concurrency import ConcurrencyLimiter
 
 MAX_BRANCHES = 32
 MAX_DEPTH = 10
-MAX_LANES = 2048
+MAX_PARTITIONS = 2048
 
 
-class Lane(Congestion):
+class Partition(ConcurrencyLimiter):
     def __init__(self) -> None:
         super().__init__()
-        self.running = 0
-        """Unlike `in_flight`, this includes those that are sending their response."""
-        self.branches: dict[str, Lane] = {}
+        self.branches: dict[str, Partition] = {}
 
 
-class Lanes:
-    """A route under `[routes]` is a lane. For the others, the app's router has not yet spoken, so
-    paths form a tree, in which ids and the branches past `MAX_BRANCHES` share one lane.
+class Partitions:
+    """Each route under `[routes]` is a partition. Other routes are not known before routing, so
+    their paths form a tree, in which ids and the branches past `MAX_BRANCHES` share a partition.
 
-    A path joins the tree once the app has shown that it knows it. Until then it is a stranger.
+    A path joins the tree when the app has answered it. Until then, it shares `unknown`.
     """
 
     def __init__(self) -> None:
-        self.strangers = Lane()
-        self._listed: dict[str, Lane] = {}
-        self._root = Lane()
-        self._count = 0
-        self._known = lru_cache(MAX_LANES)(self._walk)
+        self.unknown, self._root, self._count = Partition(), Partition(), 0
+        self.listed: defaultdict[str, Partition] = defaultdict(Partition)
+        self.find = lru_cache(MAX_PARTITIONS)(self._walk)
 
-    def find(self, path: str, route: Route) -> Lane:
-        if route.name is not None:
-            return self._listed.get(route.name) or self._listed.setdefault(route.name, Lane())
-        return self._known(path)
-
-    def learn(self, path: str) -> Lane:
-        """The lane of a path that the app has answered."""
-        if self._count < MAX_LANES and self._known(path) is self.strangers:
+    def learn(self, path: str) -> Partition:
+        """The partition of a path that the app has answered."""
+        if self._count < MAX_PARTITIONS and self.find(path) is self.unknown:
             self._walk(path, grow=True)
-            self._known.cache_clear()
-        return self._known(path)
+            self.find.cache_clear()
+        return self.find(path)
 
-    def _walk(self, path: str, grow: bool = False) -> Lane:
-        lane, steps = self._root, path.split("/", MAX_DEPTH)[:MAX_DEPTH]
-        for depth, step in enumerate(steps, 1):
-            is_id = len(step) > 32 or any(map(str.isdigit, step))
-            if step not in lane.branches and (is_id or len(lane.branches) >= MAX_BRANCHES):
-                step = "*"
-            if step not in lane.branches:
+    def _walk(self, path: str, grow: bool = False) -> Partition:
+        node, segments = self._root, fold_ids(path).split("/")[:MAX_DEPTH]
+        for depth, segment in enumerate(segments, 1):
+            if segment not in node.branches and len(node.branches) >= MAX_BRANCHES:
+                segment = "{id}"
+            if segment not in node.branches:
                 if not grow:
-                    return self.strangers
-                new, self._count = Lane(), self._count + 1
-                if depth == len(steps):  # It takes along its requests that are in flight.
-                    new, self.strangers = self.strangers, new
-                lane.branches[step] = new
-            lane = lane.branches[step]
-        return lane
+                    return self.unknown
+                new, self._count = Partition(), self._count + 1
+                if depth == len(segments):  # The path keeps its requests that are in flight.
+                    new, self.unknown = self.unknown, new
+                node.branches[segment] = new
+            node = node.branches[segment]
+        return node

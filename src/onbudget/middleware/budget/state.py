@@ -1,0 +1,81 @@
+"""The states of a request under its budget, and the data that the budget's parts share.
+
+| From                 | Event                        | A read goes to | A write goes to |
+|----------------------|------------------------------|----------------|-----------------|
+| RUNNING              | The caller disconnects       | STOPPING       | CALLER_LEFT     |
+| RUNNING, CALLER_LEFT | The budget ends: we send 504 | STOPPING       | OVERRUNNING     |
+| OVERRUNNING          | `overrun` ends               |                | STOPPING        |
+| Any of `TIMED`       | The app starts its response  | RESPONDING     | RESPONDING      |
+| RESPONDING           | The app ends its response    | FINISHED       | FINISHED        |
+| Any                  | The app returns or raises    | FINISHED       | FINISHED        |
+"""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import Coroutine
+from enum import Enum, auto
+from typing import Any
+
+from onbudget.deadlines.blocks import has_detached_block
+from onbudget.deadlines.scope import RequestDeadline
+from onbudget.deadlines.timers import Timers
+from onbudget.middleware.asgi import Scope
+from onbudget.middleware.budget.handler_task import HandlerTask
+
+CLEAN_UP = 1.0
+"""A handler whose call has just failed is probably in a `finally` block. It gets this long."""
+
+
+class State(Enum):
+    RUNNING = auto()
+    CALLER_LEFT = auto()
+    OVERRUNNING = auto()
+    STOPPING = auto()
+    RESPONDING = auto()
+    """The deadline is lifted. This is also the state after an inner middleware has taken over."""
+    FINISHED = auto()
+
+
+# Every request reads these, and Python 3.11 is slow to look a member up in its enum.
+RUNNING, CALLER_LEFT, OVERRUNNING, STOPPING, RESPONDING, FINISHED = State
+TIMED = (RUNNING, CALLER_LEFT, OVERRUNNING, STOPPING)
+
+
+class BudgetState:
+    """What is known about one request. Only `Budget` changes `state`."""
+
+    state: State
+    scope: Scope
+    timers: Timers
+    deadline: RequestDeadline
+    is_read: bool
+    overrun: float
+    began: float
+    """When the request arrived, plus the time that was spent waiting for its body."""
+    caller_deadline: float
+    handler: HandlerTask | None
+    """The task to cancel. `None` while the request is in the app's own middlewares."""
+    gave_up_at: float | None
+    """When the caller left or got a 504, if that was before the handler answered."""
+    stop_began = math.inf
+    expired = False
+    """The caller has been sent a 504, so the handler's own response is discarded."""
+    stopped = False
+    """We have cancelled the handler, or sent it a disconnect. A thread of its may still run."""
+    status: int | None
+    answered_at: float
+    left_at_answer: float
+
+    @property
+    def overdue(self) -> bool:
+        """Its budget and its overrun are both spent, and it is not in a `detached()` block."""
+        return self.deadline.left() < -self.overrun and not has_detached_block(self.deadline)
+
+    def is_protected(self) -> bool:
+        """Whether the handler is cleaning up after a failed call, or is in a `detached()` block."""
+        clean_up_ends = min(self.deadline.clean_up_began, self.stop_began) + CLEAN_UP
+        return self.timers.clock() < clean_up_ends or has_detached_block(self.deadline)
+
+    def start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self.timers.loop.create_task(work, context=contextvars.Context())
