@@ -50,7 +50,7 @@ def on_flask():
 
 def on_litestar():
     @litestar.get("/{action:str}", status_code=500)
-    async def view(action: str) -> None:
+    async def view(action: litestar.params.FromPath[str]) -> None:
         work(action, litestar.exceptions.HTTPException(status_code=500))
 
     def answer(request, error):
