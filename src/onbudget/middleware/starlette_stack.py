@@ -23,7 +23,6 @@ def _callables_in(wrapper: object) -> list[object]:
     """A middleware may keep its app in any attribute or slot, in a closure or in a `partial`."""
     found: list[object] = []
     # Only the closure of a function counts, since its globals may hold any app.
-    parts = wrapper.__closure__ or () if type(wrapper) is FunctionType else get_referents(wrapper)
-    for held in parts:
+    for held in get_referents(wrapper.__closure__ if type(wrapper) is FunctionType else wrapper):
         found += get_referents(held) if type(held) in (dict, tuple, CellType) else [held]
     return [each for each in found if callable(each)]

@@ -7,15 +7,17 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from onbudget.config.settings import RequestSettings
+if TYPE_CHECKING:  # The pytest plugin imports this file, and must not load Starlette.
+    from onbudget.config.settings import RequestSettings
 
 test_processes: set[int] = set()
 """The pytest plugin adds its process id. A server that a test forks has another id."""
 
 
-def store_root(settings: RequestSettings) -> Path:
+def store_root(settings: "RequestSettings") -> Path:
     if settings.store_dir:
         return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
     return default_root()

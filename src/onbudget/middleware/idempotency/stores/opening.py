@@ -41,9 +41,8 @@ class LazyKeyStore:
         return (self._aliases and self._aliases.name) or self._name
 
     async def add_addresses(self, addresses: set[str]) -> None:
-        if (aliases := self._aliases) and not (
-            aliases.addresses and aliases.addresses >= addresses
-        ):
+        aliases = self._aliases
+        if aliases and not (aliases.addresses and aliases.addresses >= addresses):
             aliases.addresses |= addresses
             await asyncio.to_thread(aliases.record_if_used)
 
