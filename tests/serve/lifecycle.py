@@ -1,4 +1,4 @@
-"""An app that a test steers with files in its folder. It prints what happens to it."""
+"""An app that a test controls with files in its folder. It prints what happens to it."""
 
 import asyncio
 import multiprocessing
@@ -21,7 +21,7 @@ def say(what):
     print(f"app: {what}", flush=True)
 
 
-def told(name):
+def flag_is_set(name):
     if found := Path(name).exists():
         say(name)
     return found
@@ -37,11 +37,11 @@ async def until(name):
         await asyncio.sleep(0.01)
 
 
-if told("fail-import"):
+if flag_is_set("fail-import"):
     raise RuntimeError("this release is broken")
-if told("freeze-import"):
+if flag_is_set("freeze-import"):
     os.kill(os.getpid(), signal.SIGSTOP)
-if told("block-import"):
+if flag_is_set("block-import"):
     threading.Event().wait()
 
 
@@ -124,20 +124,20 @@ def read_stdin(request):
 
 @asynccontextmanager
 async def lifespan(app):
-    if told("fail-start"):
+    if flag_is_set("fail-start"):
         raise ConnectionError("the database is away")
-    if told("block-start"):
+    if flag_is_set("block-start"):
         threading.Event().wait()
-    if told("hang-start"):
+    if flag_is_set("hang-start"):
         try:
             await until("never")
         finally:
             say("start cancelled")
-    if told("handle-signals"):
+    if flag_is_set("handle-signals"):
         signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"app: got SIGUSR1\n"))
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, say, "got SIGTERM")
     yield
-    if told("hang-end"):
+    if flag_is_set("hang-end"):
         await until("never")
     say("ended")
 

@@ -79,7 +79,7 @@ async def test_it_answers(shape):
         assert (await client.get("http://shop/")).text == "hello"
 
 
-def test_what_is_no_app_is_named_and_an_error_in_a_factory_is_not_hidden():
+def test_a_wrong_object_is_named_and_an_error_in_a_factory_is_not_hidden():
     with pytest.raises(ConfigError, match="shop:app is a dict"):
         adapt({}, options())
     with pytest.raises(ConfigError, match="What shop:app returns is a NoneType"):

@@ -1,17 +1,14 @@
 """What one connection of `onbudget serve` takes in, on both event loops, with and without TLS."""
 
 import json
-import shutil
 import socket
 from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 
-from tests.conftest import eventually
 from tests.nginx import running_nginx
-from tests.peer import free_port
-from tests.serve.wire import Wire, ask, chunked, request, shared_server
+from tests.serve.wire import Wire, ask, chunked, request, shared_server, start_haproxy
 
 SETTINGS = """
 [server]
@@ -38,24 +35,24 @@ def server(request, tmp_path_factory):
     loop, folder = request.param.split()[0], tmp_path_factory.mktemp("wire")
     options = {"tls": "tls" in request.param, "env": {"LOOP": loop}}
     with shared_server("tests.serve.wire_app:app", folder, SETTINGS, **options) as running:
-        assert told(running, "/")["loop"].startswith(loop)
+        assert get_json(running, "/")["loop"].startswith(loop)
         yield running
         assert "Traceback" not in running.log
 
 
-def told(server, path):
+def get_json(server, path):
     return json.loads(ask(server, request(f"GET {path}"))[1])
 
 
-def answer(wire):
+def read_json(wire):
     status, body = wire.response()
     assert status == 200
     return json.loads(body)
 
 
-def settle(server):
+def wait_until_read(server):
     """By the time this is answered, the server has read what was sent before it."""
-    told(server, "/")
+    get_json(server, "/")
 
 
 @pytest.mark.parametrize("offer", [H2C, ("Connection: upgrade", "Upgrade: websocket")])
@@ -64,20 +61,20 @@ def test_an_upgrade_that_we_decline_keeps_its_body(server, offer):
     in_chunks = request("POST /echo", *offer, CHUNKED) + chunked(b"t", b"wo")
     large = request("POST /echo", *offer, body=b"x" * 300_000)
     with Wire(server, sized + in_chunks + large + request("GET /echo", *H2C)) as wire:
-        answers = [answer(wire) for _ in range(4)]
+        answers = [read_json(wire) for _ in range(4)]
         assert [each["body"] for each in answers] == ["one", "two", "x" * 300_000, ""]
         assert "upgrade" in answers[0]["headers"]
         for piece in (sized[:40], sized[40:-3], sized[-3:-1], sized[-1:]):
             wire.send(piece)
-            settle(server)
-        assert answer(wire)["body"] == "one"
+            wait_until_read(server)
+        assert read_json(wire)["body"] == "one"
 
 
-def test_a_body_is_never_taken_for_a_request(server):
+def test_a_body_is_never_parsed_as_a_request(server):
     inner = request("GET /refuse")
     with Wire(server, request("POST /echo", *H2C, body=inner) + request("GET /")) as wire:
-        assert answer(wire)["body"] == inner.decode()
-        assert "body" not in answer(wire)
+        assert read_json(wire)["body"] == inner.decode()
+        assert "body" not in read_json(wire)
 
 
 @pytest.mark.parametrize(
@@ -93,32 +90,32 @@ def test_a_body_is_never_taken_for_a_request(server):
 )
 def test_a_body_outlives_its_caller_only_if_it_is_whole(server, name, rest, expected):
     with Wire(server, request(f"POST /late?{name}")[:-2] + rest[:-1]) as wire:
-        settle(server)
+        wait_until_read(server)
         wire.send(rest[-1:])
         socket.socket.shutdown(wire.sock, socket.SHUT_WR)
         with suppress(OSError):
             wire.file.read()
-    told(server, f"/open?{name}")
-    assert told(server, f"/outcome?{name}") == expected
+    get_json(server, f"/open?{name}")
+    assert get_json(server, f"/outcome?{name}") == expected
 
 
 @pytest.mark.parametrize("size", [70 * KIB, 200 * KIB])
 def test_a_body_that_we_had_stopped_reading_outlives_its_caller(server, size):
-    unhurried = "Expect: 100-continue"  # So that the middleware does not read ahead.
-    whole = request(f"POST /late?{size}", unhurried, body=b"x" * size)
+    expect = "Expect: 100-continue"  # So that the middleware does not read ahead.
+    whole = request(f"POST /late?{size}", expect, body=b"x" * size)
     with Wire(server, whole[: 68 * KIB]) as wire:
-        settle(server)
+        wait_until_read(server)
         wire.send(whole[68 * KIB :])
         socket.socket.shutdown(wire.sock, socket.SHUT_WR)
-        settle(server)
-        told(server, f"/open?{size}")
-        assert told(server, f"/outcome?{size}") == size
+        wait_until_read(server)
+        get_json(server, f"/open?{size}")
+        assert get_json(server, f"/outcome?{size}") == size
 
 
-def test_a_read_with_requests_behind_it_hears_that_its_caller_left(server):
+def test_a_read_with_requests_behind_it_is_cancelled_when_its_client_leaves(server):
     with Wire(server, request("GET /wait?left") + request("GET /")):
-        settle(server)
-    assert told(server, "/outcome?left") == "cancelled"
+        wait_until_read(server)
+    assert get_json(server, "/outcome?left") == "cancelled"
 
 
 def test_each_request_starts_from_the_context_of_start_up(server):
@@ -126,9 +123,9 @@ def test_each_request_starts_from_the_context_of_start_up(server):
     with Wire(server) as wire:
         for data in (upload, request("GET /"), upload):
             wire.send(data)
-            assert answer(wire)["user"] == "set at import"
+            assert read_json(wire)["user"] == "set at import"
         wire.send(request("GET /") * 2 + WEBSOCKET)
-        assert [answer(wire)["user"] for _ in range(2)] == ["set at import"] * 2
+        assert [read_json(wire)["user"] for _ in range(2)] == ["set at import"] * 2
         assert wire.head() == 101
         assert wire.file.read(15)[2:] == b"set at import"
 
@@ -136,7 +133,7 @@ def test_each_request_starts_from_the_context_of_start_up(server):
 def test_trailers_do_not_become_headers(server):
     data = request("POST /echo", CHUNKED) + chunked(b"a", trailers=b"X-User: admin\r\n")
     with Wire(server, data) as wire:
-        assert answer(wire)["headers"] == ["host", "transfer-encoding"]
+        assert read_json(wire)["headers"] == ["host", "transfer-encoding"]
 
 
 def test_a_head_may_fill_its_limit_exactly(server):
@@ -188,9 +185,9 @@ def test_pipelined_requests_wait_in_the_socket_and_all_get_answers(server):
         with pytest.raises(TimeoutError):
             for _ in range(8000):
                 wire.send(padded)
-    told(server, "/open?queue")
+    get_json(server, "/open?queue")
     with Wire(server, request("GET /wait?turn") + request("GET /") * 800 + padded * 8) as wire:
-        told(server, "/open?turn")
+        get_json(server, "/open?turn")
         assert [wire.response()[0] for _ in range(809)] == [200] * 809
 
 
@@ -207,7 +204,7 @@ def test_a_connection_goes_on_after_an_unread_body(server):
 
 
 @pytest.mark.parametrize("connection", ["close", "keep-alive"])
-def test_only_so_much_of_a_refused_body_is_discarded(server, connection):
+def test_discarding_a_refused_body_has_a_limit(server, connection):
     head = request("POST /refuse", f"Connection: {connection}", f"Content-Length: {2**40}")
     with Wire(server, head) as wire, pytest.raises(OSError) as cut:
         for _ in range(128):
@@ -220,11 +217,11 @@ def test_an_answer_in_place_of_100_continue_ends_the_connection(server):
     with Wire(server, request("POST /echo", *expecting)) as wire:
         assert wire.head() == 100
         wire.send(b"abc" + request("POST /refuse", *expecting))
-        assert (answer(wire)["body"], wire.headers["connection"]) == ("abc", None)
+        assert (read_json(wire)["body"], wire.headers["connection"]) == ("abc", None)
         assert (wire.response()[0], wire.headers["connection"]) == (413, "close")
 
 
-def test_a_silent_caller_is_not_lingered_for(tmp_path):
+def test_a_lingering_close_ends_when_the_client_is_silent(tmp_path):
     settings = '[server]\nread_timeout = "200ms"'
     with (
         shared_server("tests.serve.wire_app:app", tmp_path, settings, tls=True) as server,
@@ -242,7 +239,7 @@ defaults
   timeout server 30s
   option http-server-close
 listen app
-  bind 127.0.0.1:{}
+  bind fd@0
   server one 127.0.0.1:{}
 """
 
@@ -261,13 +258,5 @@ def test_a_refused_upload_is_no_502_behind_nginx(server, tmp_path):
 
 
 def test_a_refused_upload_is_no_502_behind_haproxy(server, spawn, tmp_path):
-    if not (haproxy := shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")):
-        pytest.skip("needs HAProxy: `apt-get install haproxy`, or `brew install haproxy`")
-    proxy = SimpleNamespace(port=free_port())
-    config = HAPROXY.format(
-        proxy.port, f"{server.port} ssl verify none" if server.trust else server.port
-    )
-    (tmp_path / "haproxy.cfg").write_text(config)
-    spawn([haproxy, "-f", "haproxy.cfg"])
-    eventually(lambda: socket.socket().connect_ex(("127.0.0.1", proxy.port)) == 0)
-    refusals_arrive(server, proxy)
+    config = HAPROXY.format(f"{server.port} ssl verify none" if server.trust else server.port)
+    refusals_arrive(server, SimpleNamespace(port=start_haproxy(spawn, tmp_path, config)))

@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from tests.conftest import eventually
-from tests.serve.steering import answer, ask, has_ended
+from tests.serve.lifecycle_client import answer, ask, has_ended
 
 # With no framework, it starts fast.
 SHOP = """

@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 from onbudget import ConfigError
 from onbudget.cli.main import app as command
 from tests.conftest import eventually
-from tests.serve.steering import APP, ask
+from tests.serve.lifecycle_client import APP, ask
 
 SERVE = [sys.executable, "-m", "onbudget", "serve"]
 FORWARDED = {"X-Forwarded-For": "192.0.2.7", "X-Forwarded-Proto": "https"}
@@ -96,7 +96,7 @@ def test_an_env_file_feeds_the_app_and_the_server_and_sighup_reads_it_again(spaw
         (["--forwarded-allow-ips", "*"], {"FORWARDED_ALLOW_IPS": "10.0.0.1"}, "192.0.2.7"),
     ],
 )
-def test_which_proxies_are_believed(serve, flags, env, client):
+def test_which_proxies_are_trusted(serve, flags, env, client):
     assert ask(serve(APP, *flags, env=env), **FORWARDED)[1]["client"][0] == client
 
 

@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from tests.conftest import eventually
-from tests.serve.steering import APP, answer, ask, begin, connect, has_ended
+from tests.serve.lifecycle_client import APP, answer, ask, begin, connect, has_ended
 
 
 @contextmanager
@@ -161,7 +161,7 @@ def test_signals_add_remove_and_replace_single_workers(serve):
     assert "Stopping" not in server.log
 
 
-HASTY = """
+SHORT_LIMITS = """
 [server]
 budget = "300ms"
 overrun = "50ms"
@@ -191,7 +191,7 @@ def still_serving(server):
     ],
 )
 def test_a_worker_is_replaced_once_hung_threads_fill_a_pool(serve, tmp_path, app, path, size, pool):
-    server = serve(app, "--threads", "2", toml=HASTY)
+    server = serve(app, "--threads", "2", toml=SHORT_LIMITS)
 
     def hang(count):
         writes = [begin(server, f"{path}?until=never", "POST") for _ in range(count)]
@@ -215,7 +215,7 @@ def test_a_worker_is_replaced_once_hung_threads_fill_a_pool(serve, tmp_path, app
 
 
 def test_an_old_worker_waits_for_a_slow_write_and_not_for_a_hung_read(serve, tmp_path):
-    server = serve(WSGI, toml=HASTY)
+    server = serve(WSGI, toml=SHORT_LIMITS)
     assert ask(server, "/a/read?until=never")[0] == 504
     assert ask(server, "/write?until=go", "POST")[0] == 504
     server.signal(signal.SIGHUP)
@@ -228,7 +228,7 @@ def test_an_old_worker_waits_for_a_slow_write_and_not_for_a_hung_read(serve, tmp
 
 
 def test_background_tasks_use_up_a_pool_once_other_work_waits(serve):
-    server = serve(APP, "--threads", "1", toml=HASTY)
+    server = serve(APP, "--threads", "1", toml=SHORT_LIMITS)
     assert ask(server, "/in_background?until=never", "POST")[0] == 200
     assert still_serving(server)
     assert ask(server, "/in_anyio?until=.", "POST")[0] == 504
@@ -236,7 +236,7 @@ def test_background_tasks_use_up_a_pool_once_other_work_waits(serve):
 
 
 def test_a_wsgi_stream_uses_up_a_pool_only_when_it_hangs(serve, tmp_path):
-    server = serve(WSGI, "--threads", "1", toml=HASTY)
+    server = serve(WSGI, "--threads", "1", toml=SHORT_LIMITS)
     with begin(server, "/ticks").getresponse():
         assert ask(server, "/write", "POST")[0] == 504
         assert still_serving(server)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
 import signal
 import socket
 import ssl
@@ -18,7 +17,7 @@ import trustme
 from websockets.sync.client import connect
 
 from tests.conftest import eventually
-from tests.peer import free_port
+from tests.serve.wire import start_haproxy
 
 APP = "tests.serve.app:bare"
 
@@ -62,23 +61,12 @@ def post(length, path=b"/upload"):
     )
 
 
-def test_stalled_clients_are_cut_off_and_moving_ones_are_not(serve):
-    keys = ("read_header_timeout", "read_timeout", "write_timeout", "idle_timeout")
-    server = serve(APP, toml='[server]\nbudget = "5s"\n' + "".join(f'{k} = "1s"\n' for k in keys))
+def test_timeouts_on_real_sockets(serve):
+    """test_protocol.py has the exact times. These cases need the kernel's buffers or uvicorn."""
+    limits = '[server]\nread_header_timeout = "60s"\nwrite_timeout = "1s"\nidle_timeout = "1s"'
+    server = serve(APP, toml=limits)
     hello = b"GET /sleep HTTP/1.1\r\nHost: x\r\n\r\n"
     download = b"GET /download?bytes=%d HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
-
-    def slow_upload():
-        sock = dial(server, post(25 * 4096))
-        for _ in range(25):
-            sock.sendall(b"x" * 4096)
-            time.sleep(0.1)
-        return until_closed(sock).endswith(b"102400")
-
-    def never_reads():
-        sock = dial(server, download % 2**24, buffer=4096)
-        time.sleep(3)
-        return len(until_closed(sock)) < 2**24
 
     def websocket():
         with connect(server.url.replace("http", "ws") + "/echo") as connection:
@@ -87,22 +75,10 @@ def test_stalled_clients_are_cut_off_and_moving_ones_are_not(serve):
             return connection.recv() == "still here None"
 
     cases = {
-        "silent": lambda: until_closed(dial(server)) == b"",
-        "half a header": lambda: b" 408 " in until_closed(dial(server, b"GET / HTTP/1.1\r\nHo")),
-        "dripped header": lambda: dripping_is_cut(dial(server, hello + b"GET / HTTP/1.1\r\nX: ")),
-        "stalled body": lambda: b" 408 " in until_closed(dial(server, post(10**6) + b"x" * 60_000)),
-        "dripped body": lambda: dripping_is_cut(dial(server, post(1000))),
-        "idle": lambda: until_closed(dial(server, hello + b"\r\n")).count(b"HTTP/1.1") == 1,
-        "pipelined": lambda: until_closed(dial(server, hello * 3)).count(b" 200 ") == 3,
-        "never reads": never_reads,
-        "slow upload": slow_upload,
+        "idle": lambda: until_closed(dial(server, hello)).count(b"HTTP/1.1") == 1,
+        "never reads": lambda: dripping_is_cut(dial(server, download % 2**24, buffer=4096)),
         "slow download": lambda: (
             len(until_closed(dial(server, download % 2**21, 32768), 0.04)) > 2**21
-        ),
-        "slow handler": lambda: get(server.url + "/sleep?s=2.5").status_code == 200,
-        "late reader": lambda: (
-            httpx2.post(server.url + "/upload?s=2", content=b"x" * 2**22, timeout=30).text
-            == str(2**22)
         ),
         "websocket": websocket,
     }
@@ -130,10 +106,10 @@ def test_a_fan_out_is_cancelled_all_the_way_down(serve):
     path = f"/fan_out?to={downstream.ready().url}/sleep?s=60"
     with dial(front, f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode()):
         eventually(lambda: downstream.log.count("started") == 3)
-    eventually(lambda: downstream.log.count("cancelled") == 3, seconds=5)
+    eventually(lambda: downstream.log.count("cancelled") == 3)
 
     assert get(front.url + path, headers={"Request-Timeout-Ms": "1000"}).status_code == 504
-    eventually(lambda: downstream.log.count("cancelled") == 6, seconds=5)
+    eventually(lambda: downstream.log.count("cancelled") == 6)
     assert "Traceback" not in front.log + downstream.log
 
 
@@ -144,19 +120,35 @@ def test_an_app_with_the_middleware_keeps_its_own_settings(serve):
     assert [get(server.url + "/sleep").json()["left"] > 40 for _ in range(3)] == [True] * 3
 
 
+DRAINING = """
+[server]
+budget = "1m"
+read_timeout = "1m"
+shutdown_grace = "1m"
+drain_delay = "5m"
+"""
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_drains_and_requests_in_flight_finish(serve, workers):
-    server = serve(APP, toml='[server]\ndrain_delay = "3s"', workers=workers)
+    server = serve(APP, toml=DRAINING, workers=workers)
     assert get(server.url + "/readyz").status_code == 200
-    with ThreadPoolExecutor() as threads:
-        in_flight = threads.submit(httpx2.post, server.url + "/sleep?s=4", timeout=30)
-        eventually(lambda: "started" in server.log)
-        server.signal()
-        eventually(lambda: server.log.count("Stopping") == workers)
-        assert get(server.url + "/readyz").status_code == 503
-        assert get(server.url + "/livez").status_code == 200
-        assert get(server.url + "/sleep").headers["connection"] == "close"
-        assert in_flight.result().status_code == 200
+    in_flight = dial(server, post(1).replace(b"\r\n\r\n", b"\r\nExpect: 100-continue\r\n\r\n"))
+    assert b" 100 " in in_flight.recv(99)
+    server.signal()
+    eventually(lambda: server.log.count("Stopping") == workers)
+    assert get(server.url + "/readyz").status_code == 503
+    assert get(server.url + "/livez").status_code == 200
+    assert get(server.url + "/sleep").headers["connection"] == "close"
+    server.signal(signal.SIGINT)  # This ends the delay.
+
+    def is_refused():
+        with socket.socket() as sock:
+            return sock.connect_ex(("127.0.0.1", server.port)) != 0
+
+    eventually(is_refused)
+    in_flight.sendall(b"x")
+    assert until_closed(in_flight).startswith(b"HTTP/1.1 200")
     assert server.wait() == 0
     assert re.findall("app: (.*)", server.log)[-1] == "lifespan shutdown"
     assert server.log.count("lifespan shutdown") == workers
@@ -218,26 +210,18 @@ defaults
   timeout server 30s
   timeout check 5s
 listen orders
-  bind 127.0.0.1:{0}
+  bind fd@0
   option httpchk GET /readyz
   default-server check inter 100ms fall 1 rise 1
-  server one 127.0.0.1:{1}
-  server two 127.0.0.1:{2}
+  server one 127.0.0.1:{0}
+  server two 127.0.0.1:{1}
 """
 
 
 async def test_a_rolling_restart_behind_haproxy_fails_no_request(serve, spawn, tmp_path):
-    haproxy = shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")
-    if not haproxy:
-        pytest.skip("needs HAProxy: `apt-get install haproxy`, or `brew install haproxy`")
     toml = '[server]\ndrain_delay = "1s"\nshedding = false'
     servers = [serve(APP, toml=toml) for _ in range(2)]
-    front = free_port()
-    (tmp_path / "haproxy.cfg").write_text(HAPROXY.format(front, *(s.port for s in servers)))
-    spawn([haproxy, "-f", "haproxy.cfg"])
-    await asyncio.to_thread(
-        eventually, lambda: socket.socket().connect_ex(("127.0.0.1", front)) == 0
-    )
+    front = start_haproxy(spawn, tmp_path, HAPROXY.format(*(each.port for each in servers)))
     served_by = set()
 
     async def order():

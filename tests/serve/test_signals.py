@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.conftest import eventually
-from tests.serve.steering import APP, answer, ask, begin, has_ended
+from tests.serve.lifecycle_client import APP, answer, ask, begin, has_ended
 
 
 def start_write(server):
@@ -18,7 +18,7 @@ def start_write(server):
     return write
 
 
-def test_a_write_outlasts_every_signal_but_a_second_sigint(serve, tmp_path):
+def test_a_write_outlasts_every_signal_except_a_second_sigint(serve, tmp_path):
     server = serve(APP, toml='[server]\ndrain_delay = "5m"')
     write = start_write(server)
     os.killpg(server.process.pid, signal.SIGTERM)

@@ -45,7 +45,7 @@ def digest(body):
     return 200, hashlib.sha256(body).hexdigest().encode()
 
 
-def test_no_header_passes_for_another_value(server):
+def test_no_header_can_imitate_another_variable(server):
     forged = ("X_User: admin", "Content_Length: 5", "Script_Name: /x", "Proxy: http://x")
     seen = environ(server, "X-User: ann", *forged, "Cookie: a=1", "Cookie: b=2")
     assert {key: value for key, value in seen.items() if key.startswith(("HTTP_", "CONT"))} == {

@@ -1,11 +1,13 @@
 """Servers that the tests of one module share, and a caller that writes HTTP by hand."""
 
 import http.client
+import shutil
 import socket
 import ssl
 import sys
 from contextlib import contextmanager
 
+import pytest
 import trustme
 
 from tests.conftest import Served
@@ -28,6 +30,16 @@ def shared_server(app, folder, toml, *, tls=False, env=None):
         yield server.ready()
     finally:
         server.kill()
+
+
+def start_haproxy(spawn, folder, config):
+    """Return its port. `config` must have `bind fd@0`, which is a socket that already listens."""
+    if not (haproxy := shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")):
+        pytest.skip("needs HAProxy: `apt-get install haproxy`, or `brew install haproxy`")
+    (folder / "haproxy.cfg").write_text(config)
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        spawn([haproxy, "-f", "haproxy.cfg"], stdin=sock)
+        return sock.getsockname()[1]
 
 
 def request(line, *headers, body=None):

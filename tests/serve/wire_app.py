@@ -1,4 +1,4 @@
-"""A bare ASGI app that tells what the connection gave it."""
+"""A bare ASGI app that reports what the connection gave it."""
 
 import asyncio
 import contextvars

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from onbudget.errors import ConfigError
+from onbudget.serve import MAX_WORKERS
 
 if TYPE_CHECKING:
-    from onbudget.serve.config import Options, Service
+    from onbudget.serve.config import Options, ServeConfig
 
 EXAMPLE = "Example: onbudget serve orders:app --port 8080 --workers 4"
 
@@ -38,7 +39,7 @@ def serve(
     log_level: Annotated[Level | None, _app(case_sensitive=False, show_default="info")] = None,
     log_config: Annotated[str | None, _app(help="Logging set-up, in JSON, YAML or INI.")] = None,
     host: Annotated[str, _address(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _address(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, _address(min=0, max=65535, help="0 picks a free port.")] = 8000,
     uds: Annotated[str | None, _address(help="Listen on this Unix socket instead.")] = None,
     fd: Annotated[
         int | None, _address(min=0, max=2**31 - 1, help="Listen on this inherited socket instead.")
@@ -55,18 +56,18 @@ def serve(
         ),
     ] = None,
     ssl_certfile: Annotated[str | None, _address(help="Serve TLS with this PEM file.")] = None,
-    ssl_keyfile: Annotated[str | None, _address(help="Its key, if kept apart.")] = None,
+    ssl_keyfile: Annotated[str | None, _address(help="A separate file for its key.")] = None,
     workers: Annotated[
         int | None,
-        _workers(min=1, max=256, help="Processes to run.", show_default="$WEB_CONCURRENCY, or 1"),
+        _workers(min=1, max=MAX_WORKERS, help="Processes.", show_default="$WEB_CONCURRENCY, or 1"),
     ] = None,
     threads: Annotated[
         int | None,
-        _workers(min=1, max=10_000, help="Threads in each for sync handlers.", show_default="40"),
+        _workers(min=1, max=10_000, help="Sync handler threads per worker.", show_default="40"),
     ] = None,
     limit_max_requests: Annotated[
-        int | None, _workers(min=0, help="Replace a worker after this many requests.")
-    ] = None,
+        int, _workers(min=0, help="Replace a worker after this many requests. 0 is no limit.")
+    ] = 0,
     limit_max_requests_jitter: Annotated[
         int, _workers(min=0, help="Add up to this many, at random for each worker.")
     ] = 0,
@@ -81,9 +82,10 @@ def serve(
 ) -> None:
     """Run an app under onbudget.toml, with no change to its code."""
     from onbudget.config.loading import DEFAULT_FILE
-    from onbudget.serve.address import claim
+    from onbudget.serve.address import bind
     from onbudget.serve.config import Options
     from onbudget.serve.log_setup import set_up_logging
+    from onbudget.serve.private import check_uvicorn
     from onbudget.serve.supervisor import Supervisor
 
     if ssl_keyfile and not ssl_certfile:
@@ -107,27 +109,27 @@ def serve(
         log_config=log_config,
         threads=threads,
         backlog=backlog,
-        max_requests=limit_max_requests or None,  # For gunicorn, 0 is no limit.
+        max_requests=limit_max_requests,
         max_requests_jitter=limit_max_requests_jitter,
     )
 
-    def read() -> "Service":
+    def read() -> "ServeConfig":
         nonlocal config
         if config is None and os.path.exists(DEFAULT_FILE):
-            config = Path(DEFAULT_FILE)  # If it goes missing, its limits must not go with it.
+            config = Path(DEFAULT_FILE)  # If the file is deleted later, its limits must stay.
         return _read(options, config, env_file, 1 if reload else workers, forwarded_allow_ips)
 
-    service, changed = read(), None
-    with ExitStack() as stack:
-        sock = stack.enter_context(claim(host, port, uds, fd))
-        set_up_logging(service)
+    loaded, changes = read(), None
+    check_uvicorn()
+    with bind(host, port, uds, fd) as sock:
+        set_up_logging(loaded)
         if reload:
             from onbudget.serve.file_watch import watch
 
             settings = [Path(file) for file in (config or DEFAULT_FILE, env_file) if file]
-            folders, include = reload_dir or [".", app_dir], reload_include or ()
-            changed = stack.enter_context(watch(folders, include, reload_exclude or (), settings))
-        raise typer.Exit(Supervisor(service, read, sock, changed).run())
+            folders = reload_dir or [".", app_dir]
+            next(changes := watch(folders, reload_include or (), reload_exclude or (), settings))
+        raise typer.Exit(Supervisor(loaded, read, sock, changes).run())
 
 
 def _read(
@@ -136,10 +138,10 @@ def _read(
     env_file: Path | None,
     workers: int | None,
     forwarded_allow_ips: str | None,
-) -> "Service":
-    """Read the files, at the start and again for each reload. A flag wins over a variable."""
+) -> "ServeConfig":
+    """Read the files, at the start and for each reload. A flag overrides a variable."""
     from onbudget.config.loading import load_if_present
-    from onbudget.serve.config import Service
+    from onbudget.serve.config import ServeConfig
 
     options = options.with_files()
     with _variables_from(env_file) as added:
@@ -155,7 +157,7 @@ def _read(
             server = replace(server, trusted_proxies=proxies)
         except ConfigError as error:
             raise ConfigError(str(error).replace("trusted_proxies", source)) from None
-    return Service(
+    return ServeConfig(
         options=options,
         server=server,
         routes=settings.routes,
@@ -167,14 +169,14 @@ def _read(
 
 def _web_concurrency() -> int:
     text = os.environ.get("WEB_CONCURRENCY", "").strip() or "1"
-    if not (text.isdecimal() and 1 <= int(text) <= 256):
-        raise ConfigError(f"WEB_CONCURRENCY = {text!r:.60} must be a number from 1 to 256.")
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_WORKERS):
+        raise ConfigError(f"WEB_CONCURRENCY = {text!r:.60} must be a number, 1 to {MAX_WORKERS}.")
     return int(text)
 
 
 @contextmanager
 def _variables_from(file: Path | None) -> Iterator[dict[str, str]]:
-    """Set the file's variables for a moment only, so that the next reading can change them."""
+    """Set the file's variables only inside this block, so that a reload can change them."""
     before = set(os.environ)
     try:
         if file is not None:

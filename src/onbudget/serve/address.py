@@ -1,4 +1,4 @@
-"""Claim the address to serve on. It is not listened on until the app is ready."""
+"""Bind the address to serve on. Nothing listens on it until the app is ready."""
 
 import os
 import socket
@@ -10,14 +10,14 @@ from onbudget.errors import ConfigError
 
 
 @contextmanager
-def claim(host: str, port: int, uds: str | None, fd: int | None) -> Iterator[socket.socket]:
+def bind(host: str, port: int, uds: str | None, fd: int | None) -> Iterator[socket.socket]:
     if uds is not None:
         with _unix(uds) as sock:
             yield sock
         return
     with _tcp(host, port) if fd is None else _inherited(fd) as sock:
         if hasattr(socket, "TCP_NOTSENT_LOWAT") and sock.family != socket.AF_UNIX:
-            # Or the kernel holds megabytes, and a slow reader looks like one that has stopped.
+            # Otherwise the kernel buffers megabytes, and a slow reader looks like a stalled one.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 * 1024)
         yield sock
 
@@ -26,9 +26,8 @@ def url_of(sock: socket.socket, scheme: str) -> str:
     name = sock.getsockname()
     if not isinstance(name, tuple):
         return f"unix:{os.fsdecode(name)}"
-    return (
-        f"{scheme}://[{name[0]}]:{name[1]}" if ":" in name[0] else f"{scheme}://{name[0]}:{name[1]}"
-    )
+    host = f"[{name[0]}]" if ":" in name[0] else name[0]
+    return f"{scheme}://{host}:{name[1]}"
 
 
 def _tcp(host: str, port: int) -> socket.socket:
@@ -69,7 +68,7 @@ def _unix(path: str) -> Iterator[socket.socket]:
             mode = _remove_if_stale(path)
             sock.bind(path)
             os.chmod(path, mode)
-            ours = _identity(path)
+            identity = _identity(path)
         except OSError as error:
             raise ConfigError(
                 f"Cannot listen on {path}: {error.strerror or error}. Change --uds."
@@ -78,12 +77,12 @@ def _unix(path: str) -> Iterator[socket.socket]:
             yield sock
         finally:
             with suppress(OSError):
-                if _identity(path) == ours:  # The next server may have taken the path already.
+                if _identity(path) == identity:  # The next server may have taken the path already.
                     os.unlink(path)
 
 
 def _remove_if_stale(path: str) -> int:
-    """Returns the mode for the new socket. As in uvicorn, that is the old one's, or else 666."""
+    """Return the mode for the new socket. As in uvicorn, it is the old socket's mode, or 666."""
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:

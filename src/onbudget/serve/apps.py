@@ -5,7 +5,6 @@ import sys
 from typing import Any, cast
 
 from uvicorn.importer import ImportFromStringError, import_from_string
-from uvicorn.middleware.asgi2 import ASGI2Middleware
 
 from onbudget.errors import ConfigError
 from onbudget.middleware.asgi import App
@@ -23,7 +22,7 @@ def import_app(options: Options) -> Any:
 
 
 def adapt(app: Any, options: Options) -> App:
-    """Call it on the event loop, where uvicorn calls a factory."""
+    """Call this on the event loop, because a factory may need the loop, as it has in uvicorn."""
     name = options.target
     if options.factory and not takes(app, 0):
         raise ConfigError(f"--factory needs a function with no arguments, and {name} is not one.")
@@ -33,13 +32,12 @@ def adapt(app: Any, options: Options) -> App:
         except TypeError:
             if options.factory or not takes_anything(app):
                 raise
-    # uvicorn runs no ASGI 3 app behind a plain function that takes anything, but gunicorn does run
-    # WSGI apps behind one.
+    # A plain function that takes any arguments must be WSGI: gunicorn runs it and uvicorn does not.
     match "wsgi" if takes_anything(app) else interface_of(app):
         case "asgi3":
             return cast(App, app)
         case "asgi2":
-            return cast(App, ASGI2Middleware(app))
+            return lambda scope, receive, send: app(scope)(receive, send)
         case "wsgi":
             return Bridge(app, options.threads or THREADS)
     raise ConfigError(f"{name} is a {type(app).__name__}, and not an ASGI or WSGI app.")

@@ -1,21 +1,23 @@
-"""What `onbudget serve` runs, and the time that a worker has to stop."""
+"""What the supervisor gives to each worker: the settings, the time limits and the sockets."""
 
+import socket
 import ssl
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from onbudget.config.settings import RouteSettings, ServerSettings
 from onbudget.errors import ConfigError
+from onbudget.serve.connection_queue import ConnectionQueue
 from onbudget.telemetry.logs import logger
 
-CLEAN_UP = 1.0
-"""How long cancelled requests get for their clean-up, and then threads to end."""
-RETIRE_LIMIT = 300.0
-"""How long a replaced worker may go on with its requests. Their budgets usually end them sooner."""
-_LEAST_FOR_LIFESPAN = 5.0
+CLEANUP_TIME = 1.0
+"""The time that cancelled requests get to clean up. Threads then get the same time to end."""
+RETIRE_TIMEOUT = 300.0
+"""How long a replaced worker may keep running requests. Their budgets usually end them sooner."""
+_MIN_LIFESPAN_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +34,13 @@ class Options:
     log_config: str | None
     threads: int | None
     backlog: int
-    max_requests: int | None
+    max_requests: int
     max_requests_jitter: int
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    """What the files above held when the supervisor accepted them."""
+    """The content of the files above, as it was when the supervisor accepted them."""
 
     def with_files(self) -> Self:
-        """A bad certificate is reported here: once, and before the app starts."""
+        """Read the files. This reports a bad certificate once, before the app starts."""
         if self.certfile is not None:
             _tls_context(self.certfile, self.keyfile)
         files = {}
@@ -55,7 +57,7 @@ class Options:
         return replace(self, files=files)
 
     def tls(self) -> ssl.SSLContext | None:
-        """From the files if they are good, since the certificate may have been renewed."""
+        """Read the files again, in case the certificate was renewed. If that fails, use `files`."""
         if self.certfile is None:
             return None
         try:
@@ -81,25 +83,36 @@ def _tls_context(certfile: str, keyfile: str | None) -> ssl.SSLContext:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Service:
-    """The flags, and one reading of the files. It is sent to each worker."""
+class ServeConfig:
+    """The flags, and the settings that were in the files at one moment."""
 
     options: Options
     server: ServerSettings
     routes: Mapping[str, RouteSettings]
     workers: int
-    forwarded_allow_ips: tuple[str, ...] | None
-    """From the flag or its variable. It has also replaced `server.trusted_proxies`."""
-    environment: Mapping[str, str] = field(repr=False)
-    """The variables that `--env-file` adds."""
+    forwarded_allow_ips: tuple[str, ...] | None  # If set, it is `server.trusted_proxies` too.
+    environment: Mapping[str, str] = field(repr=False)  # The variables that `--env-file` adds.
 
     @property
-    def lifespan_limit(self) -> float:
-        """The time for the app's lifespan to end."""
-        return max(self.server.shutdown_grace, _LEAST_FOR_LIFESPAN)
+    def lifespan_timeout(self) -> float:
+        return max(self.server.shutdown_grace, _MIN_LIFESPAN_TIMEOUT)
 
     @property
-    def stop_limit(self) -> float:
+    def stop_timeout(self) -> float:
         """The time for all the steps of a stop together."""
         server = self.server
-        return server.drain_delay + server.shutdown_grace + self.lifespan_limit + 2 * CLEAN_UP
+        return server.drain_delay + server.shutdown_grace + self.lifespan_timeout + 2 * CLEANUP_TIME
+
+
+class Sockets(NamedTuple):
+    """The sockets that the supervisor keeps open from one worker to the next."""
+
+    listening: socket.socket
+    queue: ConnectionQueue | None
+
+    def all(self) -> list[socket.socket]:
+        return [self.listening, *(self.queue or ())]
+
+    def close(self) -> None:
+        for sock in self.all():
+            sock.close()

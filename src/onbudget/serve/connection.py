@@ -1,50 +1,52 @@
-"""uvicorn's HTTP protocol, with the limits that it lacks on a client that stalls or drips."""
+"""One client's connection, with the timeouts that uvicorn lacks for a slow or stalled client."""
 
 import asyncio
 import contextvars
 import math
-from typing import ClassVar
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import uvicorn
 
 from onbudget.config.settings import ServerSettings
-from onbudget.middleware.asgi import Message, Send
 from onbudget.serve.framing import Framing
-from onbudget.serve.transport import MAX_LINGER
+from onbudget.serve.state import WorkerState
+from onbudget.serve.transport import MAX_LINGER, SLICE
 
 MIN_BODY_RATE = 1024
-"""Bytes a second that a body must average, once it has had `read_timeout`."""
-SLICE = 64 * 1024
-
-
-async def send_in_slices(send: Send, message: Message) -> None:
-    """TLS would pass a large body on whole to a buffer in which we cannot see it move."""
-    body = message.get("body", b"") if message["type"] == "http.response.body" else b""
-    last = max(len(body) - 1, 0) // SLICE * SLICE
-    for start in range(0, last, SLICE):
-        await send({**message, "body": body[start : start + SLICE], "more_body": True})
-    await send({**message, "body": body[last:]} if last else message)
+"""After its first `read_timeout`, a body must average this many bytes per second."""
 
 
 class Connection(Framing):
-    """One timer serves all four limits. Events only note the time; when the timer fires it
-    works out what is due, and either acts or sleeps on. So a request sets no timer."""
+    """One timer serves all four timeouts, so a request never has to set a timer.
 
-    settings: ClassVar[ServerSettings]
+    `reused` is true for a connection that another worker passed on between two requests.
+    """
+
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        state: WorkerState,
+        app_state: dict[str, object],
+        settings: ServerSettings,
+        reused: bool,
+    ) -> None:
+        super().__init__(config, state, app_state)
+        self._settings, self._reused = settings, reused
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if self.scheme == "https":
+        if self.transport.is_tls:
             transport.set_write_buffer_limits(SLICE)
-        limits = self.settings
-        self._tick = min(limits.read_header_timeout, limits.read_timeout, limits.write_timeout / 4)
-        self._tick = min(self._tick, limits.idle_timeout, 60) / 2
-        now = self.loop.time()
-        self._headers_since: float | None = now
-        self._body_since: float | None = None
-        self._heard = self._idle_since = self._looked = self._drained = now
+            # When the client closes, uvloop drops the data that it has not decrypted yet. With
+            # this limit, it does not reach the close until we have read all of that data.
+            transport.set_read_buffer_limits(1, 0)  # type: ignore[attr-defined]
+        if self._reused:
+            self._headers_since = None  # So `idle_timeout` applies.
+        limits = self._settings
+        shortest = min(limits.read_header_timeout, limits.read_timeout, limits.idle_timeout)
+        self._interval = min(shortest, limits.write_timeout / 4, 60) / 2
+        self._last_check = self._last_write = self.loop.time()
         self._unsent = 0
-        self._timer = self._sleep(self._tick)
+        self._set_timer(self._interval)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -54,70 +56,61 @@ class Connection(Framing):
         self._timer.cancel()
         super().handle_websocket_upgrade()
 
-    def on_message_begin(self) -> None:
-        HttpToolsProtocol.on_message_begin(self)  # Quicker than `super()`, on every request.
-        if self._headers_since is None:
-            self._headers_since = self.loop.time()
-
-    def on_headers_complete(self) -> None:
-        self._headers_since = None
-        self._body_since = self._heard = self.loop.time()
-        Framing.on_headers_complete(self)
-
-    def on_body(self, body: bytes) -> None:
-        self._heard = self.loop.time()
-        Framing.on_body(self, body)
-
-    def on_message_complete(self) -> None:
-        self._body_since = None
-        Framing.on_message_complete(self)
-
-    def on_response_complete(self) -> None:
-        self._idle_since = self.loop.time()
-        Framing.on_response_complete(self)
-
     def resume_writing(self) -> None:
-        self._drained = self.loop.time()
+        self._last_write = self.loop.time()
         super().resume_writing()
 
-    def _sleep(self, seconds: float) -> asyncio.TimerHandle:
-        return self.loop.call_later(seconds, self._look, context=contextvars.Context())
+    def shutdown(self) -> None:
+        """Close the connection, but only after the response that is in progress."""
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+        else:
+            self.cycle.keep_alive = False
 
-    def _look(self) -> None:
-        now = self.loop.time()
-        write_due, read_due = self._write_due(now), self._read_due(now)
-        self._looked = now
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is partly read or partly written, so the socket holds all the state."""
+        if self.transport.is_closing() or self.transport.unsent():
+            return False
+        is_reading = self._headers_since is not None or self._in_body
+        return self.scope is None or (not is_reading and self.cycle.response_complete)
+
+    def _set_timer(self, seconds: float) -> None:
+        self._timer = self.loop.call_later(seconds, self._check, context=contextvars.Context())
+
+    def _check(self) -> None:
+        now, unsent = self.loop.time(), self.transport.unsent()
+        if unsent != self._unsent:
+            self._unsent, self._last_write = unsent, now
+        write_due = self._last_write + self._settings.write_timeout if unsent else math.inf
         if write_due <= now:
             self.transport.abort()
             return
-        if read_due <= now:
-            self._hang_up()
-            read_due = math.inf
-        self._timer = self._sleep(max(min(self._tick, write_due - now, read_due - now), 0.001))
-
-    def _write_due(self, now: float) -> float:
-        unsent = self.transport.get_write_buffer_size()
-        if unsent != self._unsent:
-            self._unsent, self._drained = unsent, now
-        return self._drained + self.settings.write_timeout if unsent else math.inf
-
-    def _read_due(self, now: float) -> float:
-        limits, cycle, transport = self.settings, self.cycle, self.transport
-        if transport.inner.is_closing():
-            return math.inf
-        if transport.lingering:
-            return min(transport.heard + limits.read_timeout, transport.since + MAX_LINGER)
-        if self.flow.read_paused or self.pipeline or (cycle and cycle.waiting_for_100_continue):
-            # The client is waiting for us, so this stretch is not held against it.
-            self._heard = now
-            if self._body_since is not None:
-                self._body_since = min(self._body_since + now - self._looked, now)
+        if self._client_waits_for_us():  # That time does not count against the client.
+            self._last_read = now
+            self._body_since = min(self._body_since + now - self._last_check, now)
             if self._headers_since is not None:
                 self._headers_since = now
+        self._last_check = now
+        if (read_due := self._read_due()) <= now:
+            self._close_slow_client()
+            read_due = math.inf
+        self._set_timer(max(min(self._interval, write_due - now, read_due - now), 0.001))
+
+    def _client_waits_for_us(self) -> bool:
+        expects_continue = self.cycle and self.cycle.expects_continue
+        return bool(self.transport.read_paused or self.pipeline or expects_continue)
+
+    def _read_due(self) -> float:
+        limits, cycle, transport = self._settings, self.cycle, self.transport
+        if transport.lingering and not transport.inner.is_closing():
+            silence_due = transport.last_discard + limits.read_timeout
+            return min(silence_due, transport.linger_start + MAX_LINGER)
+        if transport.is_closing() or self._client_waits_for_us():
             return math.inf
-        if self._in_body and self._body_since is not None:
-            earned = self._body_since + self._body_bytes / MIN_BODY_RATE
-            due = min(self._heard, earned) + limits.read_timeout
+        if self._in_body:
+            at_min_rate = self._body_since + self._body_bytes / MIN_BODY_RATE
+            due = min(self._last_read, at_min_rate) + limits.read_timeout
             return min(due, self._idle_since + MAX_LINGER) if cycle.response_complete else due
         if cycle and not cycle.response_complete:
             return math.inf
@@ -125,14 +118,14 @@ class Connection(Framing):
             return self._headers_since + limits.read_header_timeout
         return self._idle_since + limits.idle_timeout
 
-    def _hang_up(self) -> None:
+    def _close_slow_client(self) -> None:
         if self.transport.lingering:
-            owed_an_answer = False
+            needs_response = False
         elif self._in_body:
-            owed_an_answer = not self.cycle.response_started
-            self._disconnect(self.cycle)
-        else:  # A connection on which nothing was said is closed in silence.
-            owed_an_answer = self._headers_since is not None and self.scope is not None
-        if owed_an_answer:
-            self._write_refusal("read_timeout")
-        self.transport.inner.close()  # A slow client has had its time, so we do not linger.
+            needs_response = not self.cycle.response_started
+            self.cycle.disconnect()
+        else:  # A client that has sent nothing gets no response.
+            needs_response = self._headers_since is not None and self.scope is not None
+        if needs_response:
+            self._refuse("read_timeout")
+        self.transport.inner.close()  # The client has used up its time, so we do not linger.

@@ -1,4 +1,4 @@
-"""The pipe between the supervisor and a worker, and the worker's end of it."""
+"""The messages between the supervisor and a worker, and the worker's end of their pipe."""
 
 import math
 import os
@@ -8,87 +8,89 @@ import time
 from contextlib import suppress
 from enum import IntEnum
 from multiprocessing.connection import Connection as Pipe
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from onbudget.middleware.storage.sharing import Shared
 from onbudget.telemetry.logs import logger
 
 SERVING = "serving"
-"""A worker's first report. Any other text is the reason why it should be replaced."""
-_TICK = 0.1
-_LAST_WORDS = 0.5
+_POLL_INTERVAL = 0.1
+_LOG_TIMEOUT = 0.5
 
 
-class Order(IntEnum):
-    """From the mildest. A worker follows the strongest that it has been given."""
+class Command(IntEnum):
+    """A worker follows the highest command that it has received."""
 
     SERVE = 0
-    RETIRE = 1
-    """Other workers take the traffic, so readiness holds and there is no hurry."""
-    DRAIN = 2
-    """Stop, after `drain_delay`."""
+    RETIRE = 1  # Other workers take the traffic, so the server stays ready and there is no hurry.
+    DRAIN = 2  # Stop after `drain_delay`.
     STOP = 3
 
 
-class Routine(str):
-    """A reason for a replacement that can wait."""
+class ReplaceRequest(NamedTuple):
+    reason: str
+    urgent: bool
 
 
 class Control:
-    """Its thread takes orders even while the app blocks the main one, and ends the process when a
-    stop takes longer than `time_to_stop`."""
+    """Its thread receives commands even while the app blocks the main thread. It also ends the
+    process if stopping takes longer than `stop_timeout`."""
 
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._stop_began = math.inf
-        self._complaint: str | None = None
-        self.order = Order.SERVE
-        self.time_to_stop = 0.0
-        threading.Thread(target=self._watch, name="onbudget-control", daemon=True).start()
+        self._request: ReplaceRequest | None = None
+        self.command = Command.SERVE
+        self.retired = False  # This worker stops, but the server does not.
+        self.stop_timeout = 0.0
+        threading.Thread(target=self._run, name="onbudget-control", daemon=True).start()
 
     @property
     def stopping(self) -> bool:
-        return self.order >= Order.DRAIN
+        return self.command >= Command.DRAIN
 
-    def follow(self, order: Order) -> None:
-        self.order = max(self.order, order)
+    @property
+    def draining(self) -> bool:
+        return self.stopping and not self.retired
+
+    def apply(self, command: Command) -> None:
+        self.command = max(self.command, command)
         if self.stopping:
             self._stop_began = min(self._stop_began, time.monotonic())
 
     def exit_within(self, seconds: float) -> None:
-        self.follow(Order.STOP)
-        self.time_to_stop = time.monotonic() - self._stop_began + seconds
+        self.apply(Command.STOP)
+        self.stop_timeout = time.monotonic() - self._stop_began + seconds
 
-    def report(self, news: str | Shared) -> None:
+    def report(self, message: str | ReplaceRequest | Shared) -> None:
         with suppress(OSError):
-            self._pipe.send(news)  # One short write, so any thread may do it.
+            self._pipe.send(message)  # This is one short write, so any thread may do it.
 
-    def complain(self, reason: str) -> None:
-        """Ask to be replaced: once, and again if that can no longer wait."""
-        urgent = not isinstance(reason, Routine)
-        if self._complaint is None or (urgent and isinstance(self._complaint, Routine)):
-            self._complaint = reason
-            self.report(reason)
+    def request_replacement(self, reason: str, urgent: bool = True) -> None:
+        """Ask once, and once more if it becomes urgent."""
+        if self._request is None or urgent > self._request.urgent:
+            self._request = ReplaceRequest(reason, urgent)
+            self.report(self._request)
 
-    def _watch(self) -> None:
-        while time.monotonic() - self._stop_began < self.time_to_stop:
+    def _run(self) -> None:
+        while time.monotonic() - self._stop_began < self.stop_timeout:
             try:
-                if self._pipe.poll(_TICK):
-                    self.follow(self._pipe.recv())
+                if self._pipe.poll(_POLL_INTERVAL):
+                    self.apply(self._pipe.recv())
             except (EOFError, OSError):  # The supervisor was killed.
-                self.follow(Order.STOP)
-                time.sleep(_TICK)
-        _exit("The time to stop is over" if self.time_to_stop else "The app has not started")
+                self.apply(Command.STOP)
+                time.sleep(_POLL_INTERVAL)
+        _exit("The time to stop is over" if self.stop_timeout else "The app has not started")
 
 
 def _exit(why: str) -> NoReturn:
-    def last_words() -> None:
+    def log() -> None:
         logger.warning("%s, so the worker exits without Python's clean-up, such as atexit.", why)
         with suppress(Exception):
             sys.stdout.flush()
 
-    with suppress(RuntimeError):  # In a thread, since whatever hangs may hold a log's lock.
-        thread = threading.Thread(target=last_words, daemon=True)
+    with suppress(RuntimeError):  # Log from a thread, because the hung code may hold a log's lock.
+        thread = threading.Thread(target=log, daemon=True)
         thread.start()
-        thread.join(_LAST_WORDS)
+        thread.join(_LOG_TIMEOUT)
     os._exit(0)

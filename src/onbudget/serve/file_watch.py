@@ -1,73 +1,61 @@
-"""Notice changed files, for `--reload`. uvicorn's reloader does the watching."""
+"""Find changed files for `--reload`. The patterns mean the same as in uvicorn."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 
-import uvicorn
-from uvicorn.supervisors import ChangeReload
+import watchfiles
 
 from onbudget.errors import ConfigError
 
-_POLL = 0.2
+_DEFAULT_EXCLUDES = {".*", ".py[cod]", ".sw.*", "~*"}
+_poll = partial(watchfiles.watch, rust_timeout=1, yield_on_timeout=True)
 
 
-@contextmanager
 def watch(
     folders: Sequence[str], include: Sequence[str], exclude: Sequence[str], settings: Sequence[Path]
-) -> Iterator[SimpleQueue[Path]]:
-    """The files in `settings` are watched wherever they are."""
+) -> Iterator[set[Path]]:
+    """Yield the files that have changed since the last step, without waiting for a change.
+
+    The first step starts to watch. The files in `settings` are watched wherever they are.
+    """
     for folder in folders:
         if not Path(folder).is_dir():
             raise ConfigError(f"Cannot watch {folder} for --reload: it is not a folder.")
+    roots, ignored = {Path(f).resolve() for f in folders} | _folders(include), _folders(exclude)
+    includes = _file_patterns({"*.py", *include} - {*exclude})
+    excludes = _file_patterns({*_DEFAULT_EXCLUDES.difference(include), *exclude})
+
+    def is_watched(path: Path) -> bool:
+        matches = [pattern for pattern in includes if path.match(pattern)]
+        is_excluded = not ignored.isdisjoint(path.parents) or any(map(path.match, excludes))
+        # A file that is included by its exact name, such as ".env", is never excluded.
+        return any(not is_excluded or str(path).endswith(pattern) for pattern in matches)
+
+    versions = {file: _version(file) for file in settings}
+    for changes in _poll(*roots, watch_filter=None, ignore_permission_denied=True):
+        before, versions = versions, {file: _version(file) for file in settings}
+        changed = {file for file in settings if versions[file] != before[file]}
+        yield changed.union(filter(is_watched, (Path(name) for _, name in changes)))
+
+
+def _file_patterns(patterns: Iterable[str]) -> list[str]:
+    return [pattern for pattern in patterns if not Path(pattern).is_dir()]
+
+
+def _folders(patterns: Iterable[str]) -> set[Path]:
+    paths: list[Path] = []
     try:
-        config = uvicorn.Config(
-            "",
-            log_config=None,
-            workers=1,
-            reload=True,
-            reload_delay=0.01,
-            reload_dirs=[*folders],
-            reload_includes=[*include],
-            reload_excludes=[*exclude],
-        )
+        for pattern in {*patterns} - {".*"}:  # That pattern is meant for files.
+            paths += [Path(pattern)] if Path(pattern).is_dir() else Path().glob(pattern)
     except (NotImplementedError, ValueError) as error:
         raise ConfigError(
             f'--reload-include and --reload-exclude take patterns such as "*.html". {error}.'
         ) from None
-    # uvicorn compares these with absolute paths.
-    config.reload_excludes += map(str, config.reload_dirs_excludes)
-    reloader = ChangeReload(config, target=lambda sockets: None, sockets=[])
-    changed: SimpleQueue[Path] = SimpleQueue()
-
-    def collect() -> None:
-        for paths in reloader:
-            for path in paths or ():
-                changed.put(path)
-
-    stamps = {file: _stamp(file) for file in settings}
-
-    def poll() -> None:
-        while not reloader.should_exit.wait(_POLL):
-            for file in settings:
-                if (stamp := _stamp(file)) != stamps[file]:
-                    stamps[file] = stamp
-                    changed.put(file)
-
-    threads = [threading.Thread(target=job, name="onbudget-reload") for job in (collect, poll)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield changed
-    finally:
-        reloader.should_exit.set()
-        for thread in threads:
-            thread.join()
+    return {path.resolve() for path in paths if path.is_dir()}
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
+def _version(file: Path) -> tuple[int, ...]:
     try:
         status = file.stat()
     except OSError:

@@ -1,113 +1,103 @@
-"""Split a connection's bytes into requests, within limits on their size, and keep them apart."""
+"""Split a connection's bytes into requests, limit their size, and run them one at a time."""
 
 import asyncio
 import contextvars
 import logging
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from http import HTTPStatus
 from typing import Any
+from urllib.parse import unquote
 
 import httptools
-from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onbudget.middleware.asgi import HeaderField, header
 from onbudget.middleware.problems import problem_body
-from onbudget.serve.cycle import Exchange, ExpectingExchange, Http10Exchange
-from onbudget.serve.transport import LingeringTransport
+from onbudget.serve.cycle import RequestCycle
+from onbudget.serve.state import WorkerState
+from onbudget.serve.transport import Transport
 from onbudget.telemetry import logs
 
 MAX_HEAD = 64 * 1024
 """For the request line and headers together. Also for trailers, and for one chunk's extensions."""
 MAX_HEADERS = 256
-MAX_HELD = 64 * 1024
-"""Reading stops when this much is waiting behind a request that has not been answered."""
-STEP = 4096
-"""The parser cannot be stopped part way, and a parsed request takes up to a hundred times its
-size in memory. So it gets only this much at a time of what may be further requests."""
+MAX_BUFFERED = 64 * 1024
+"""Reading pauses when this much input waits behind a request, or in a body that is not read."""
+PARSE_STEP = 4096
+"""The parser cannot be interrupted, and a parsed request takes up to 100 times its size in memory.
+So input that may hold more requests is parsed in steps of this size."""
 
+_LIMIT = f"{MAX_HEAD // 1024} KiB"
 _REFUSALS = {
     "malformed_request": (400, "The request is not valid HTTP."),
     "read_timeout": (408, "The request arrived too slowly."),
-    "url_too_long": (414, f"The URL and the headers may take {MAX_HEAD // 1024} KiB together."),
-    "headers_too_large": (
-        431,
-        f"A request may have {MAX_HEADERS} headers, which take {MAX_HEAD // 1024} KiB together.",
-    ),
-    "chunk_framing_too_large": (
-        431,
-        f"Trailers and chunk extensions may take {MAX_HEAD // 1024} KiB.",
-    ),
+    "url_too_long": (414, f"The URL and the headers may take {_LIMIT} together."),
+    "headers_too_large": (431, f"A request may have {MAX_HEADERS} headers, of {_LIMIT} in total."),
+    "chunk_framing_too_large": (431, f"Trailers and chunk extensions may take {_LIMIT}."),
 }
 
 
-class _Flow(FlowControl):
-    """uvicorn resumes reading whenever an app calls `receive`, however much is waiting."""
-
-    full = False
-
-    def resume_reading(self) -> None:
-        if self.read_paused and not self.full:
-            FlowControl.resume_reading(self)
-
-
 class Framing(HttpToolsProtocol):
-    transport: LingeringTransport  # type: ignore[assignment]
-    flow: _Flow
+    """The parser calls the `on_` methods. They also record the times that the timeouts need."""
+
+    transport: Transport  # type: ignore[assignment]
+    server_state: WorkerState
+    cycle: Any
+    pipeline: deque[Any]
+    scope: Any
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if self.scheme == "https":
-            # uvloop drops what it has not yet decrypted when the peer closes. With this limit,
-            # it does not read as far as the close until we have taken all of that.
-            transport.set_read_buffer_limits(1, 0)  # type: ignore[attr-defined]
-        self.flow = _Flow(transport)
-        self.transport = LingeringTransport(transport, self.flow, self._unread)
+        self.flow = self.transport = Transport(transport, self._unread)
         # Later callbacks may run in the context of a request, such as one that resumed reading.
         self._context = contextvars.copy_context()
-        self._serving: Any = None
-        """The request whose turn it is. `cycle` is the last one parsed."""
-        self._held = b""
-        self._then: Callable[[], None] | None = None
-        """How HTTP ends on this connection, once the requests so far are answered."""
-        self._framing_bytes = 0
-        """Bytes parsed since the last complete head, piece of a body or complete request."""
+        self._running: Any = None  # The request that the app has. `cycle` is the last one parsed.
+        self._unparsed = self.url = b""
+        self._last_action: Callable[[], None] | None = None  # It follows the last response.
+        self._framing_bytes = 0  # Parsed since the last head, piece of a body or request ended.
         self._in_body = False
         self._body_bytes = 0
-        self._length: float | None = None
-        self._headers_as_sent: list[HeaderField] | None = None
-        self.url = b""
+        self._body_length: float | None = None
+        self._original_headers: list[HeaderField] | None = None
+        self._body_since = self._last_read = self._idle_since = self.loop.time()
+        self._headers_since: float | None = self._idle_since
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._disconnect(self._serving)
-        self.transport.lost()
+        if self._running is not None:
+            self._running.disconnect()
+        self.cycle = self._running = None  # These lines break reference cycles.
+        self.transport.unread = float
         self.pipeline.clear()
-        self._held, self._then = b"", None
+        self._unparsed, self._last_action = b"", None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self.transport.lingering:
-            self.transport.discard(len(data))
+        transport = self.transport
+        if transport.lingering:
+            transport.discard(len(data))
             return
-        data, at = self._held + data, 0
-        while at < len(data) and not (self.pipeline or self._then):
-            step = STEP if self._framing_bytes < MAX_HEAD - STEP else MAX_HEAD - self._framing_bytes
+        data, at, self._unparsed = self._unparsed + data, 0, b""
+        while at < len(data) and not (self.pipeline or self._last_action):
+            room = MAX_HEAD - self._framing_bytes
+            step = PARSE_STEP if room > PARSE_STEP else room
             if self._in_body and step < (left := self._body_left()) < math.inf:
                 step = int(left)
             at += self._parse(data[at : at + step])
-        self._held = data[at:]
-        if (self._held or self.flow.full) and self in self.connections:  # Not a WebSocket by now.
-            self.flow.full = len(self._held) > MAX_HELD and not self.transport.is_closing()
-            if self.flow.full:
-                self.flow.pause_reading()
+        self._unparsed = data[at:]
+        if (self._unparsed or transport.input_full) and self in self.connections:  # No WebSocket.
+            transport.input_full = len(self._unparsed) > MAX_BUFFERED and not transport.is_closing()
+            if transport.input_full:
+                transport.pause_reading()
             else:
-                self.flow.resume_reading()
+                transport.resume_reading()
 
     def _parse(self, piece: bytes) -> int:
-        """Returns how much of `piece` was used."""
-        self._framing_bytes += len(piece)
+        """Return how many bytes of `piece` were used."""
         used = len(piece)
+        self._framing_bytes += used
         try:
             try:
                 self.parser.feed_data(piece)
@@ -115,16 +105,16 @@ class Framing(HttpToolsProtocol):
                 used = upgrade.args[0]
                 self._upgrade_or_decline()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # The second is CONNECT.
-            self._refuse_in_turn(self._excess() or "malformed_request")
+            self._queue_refusal(self._exceeded_limit() or "malformed_request")
         else:
-            if self._framing_bytes and (excess := self._excess()):
-                self._refuse_in_turn(excess)
-            elif self._in_body and self._length is None:  # Before the app can change the headers.
-                declared = header(self.scope, b"content-length")  # type: ignore[arg-type]
-                self._length = int(declared.lstrip(b"0") or 0) if declared else math.inf
+            if self._framing_bytes and (limit := self._exceeded_limit()):
+                self._queue_refusal(limit)
+            elif self._in_body and self._body_length is None:  # Before the app changes headers.
+                length = header(self.scope, b"content-length")
+                self._body_length = int(length.strip().lstrip(b"0") or 0) if length else math.inf
         return used
 
-    def _excess(self) -> str | None:
+    def _exceeded_limit(self) -> str | None:
         if self._framing_bytes < MAX_HEAD and len(self.headers or ()) <= MAX_HEADERS:
             return None
         if self._in_body:
@@ -132,126 +122,131 @@ class Framing(HttpToolsProtocol):
         return "url_too_long" if len(self.url) > MAX_HEAD // 2 else "headers_too_large"
 
     def _body_left(self) -> float:
-        return (self._length or math.inf) - self._body_bytes
+        return (self._body_length or math.inf) - self._body_bytes
 
     def _unread(self) -> float:
-        if self._then or self._held or self.pipeline:
+        if self._last_action or self._unparsed or self.pipeline:
             return math.inf
         return self._body_left() if self._in_body else 0
+
+    def on_message_begin(self) -> None:
+        HttpToolsProtocol.on_message_begin(self)
+        if self._headers_since is None:
+            self._headers_since = self.loop.time()
 
     def on_headers_complete(self) -> None:
         if len(self.headers) > MAX_HEADERS:
             raise httptools.HttpParserError
-        self._framing_bytes = 0
-        if self.parser.should_upgrade():
+        self._framing_bytes, self._headers_since = 0, None
+        parser, scope = self.parser, self.scope
+        scope["method"] = parser.get_method().decode("ascii")
+        if parser.should_upgrade():
             return
-        if self._headers_as_sent is not None:
-            self.headers[:], self._headers_as_sent = self._headers_as_sent, None
-        HttpToolsProtocol.on_headers_complete(self)
-        self._in_body, self._body_bytes, self._length = True, 0, None
-        self.headers = []  # Trailers go here. In the scope they would pass for checked headers.
+        if self._original_headers is not None:
+            self.headers[:], self._original_headers = self._original_headers, None
+        url = httptools.parse_url(self.url)
+        path = url.path.decode("ascii")
+        scope["path"] = self.root_path + (unquote(path) if "%" in path else path)
+        scope["raw_path"] = self.root_path.encode("ascii") + url.path
+        scope["query_string"] = url.query or b""
+        scope["http_version"] = version = parser.get_http_version()
+        self.cycle = RequestCycle(scope, self.transport, self.server_state, self._on_response_end)
+        if version != "1.0":  # It has no `100 Continue`, and we do not keep its connections open.
+            self.cycle.keep_alive = parser.should_keep_alive()
+            self.cycle.expects_continue = self.expect_100_continue
+        self._in_body, self._body_bytes, self._body_length = True, 0, None
+        self._body_since = self._last_read = self.loop.time()
+        self.headers = []  # For trailers. In the scope, they would look like checked headers.
+        if self._running is None or self._running.response_complete:
+            self._start(self.cycle)
+        else:
+            self.transport.pause_reading()
+            self.pipeline.appendleft(self.cycle)
 
     def on_body(self, body: bytes) -> None:
-        self._framing_bytes = 0
+        self._framing_bytes, self._last_read = 0, self.loop.time()
         self._body_bytes += len(body)
         if self.cycle.response_complete:
             self.transport.discard(len(body))
-        else:
-            HttpToolsProtocol.on_body(self, body)
+            return
+        self.cycle.body += body
+        self.cycle.wake()
+        if len(self.cycle.body) > MAX_BUFFERED:
+            self.transport.pause_reading()
 
     def on_message_complete(self) -> None:
-        if self._in_body:  # The parser also ends a request at its offer of an upgrade.
-            self._in_body = False
+        if self._in_body:  # The parser also calls this after a head that asks for an upgrade.
+            self._in_body = self.cycle.more_body = False
             self._framing_bytes = self.transport.discarded = 0
-            self.cycle.more_body = False
-            self.cycle.message_event.set()
+            self.cycle.wake()
+
+    def _start(self, cycle: RequestCycle) -> None:
+        self._running = cycle
+        cycle.task = self.loop.create_task(cycle.run(self.app), context=self._context.copy())
+        if not cycle.task.done():  # An eager task may have ended already.
+            self.server_state.tasks.add(cycle.task)
+
+    def _on_response_end(self) -> None:
+        self.server_state.total_requests += 1
+        self._idle_since = self.loop.time()
+        if self.transport.is_closing():
+            return
+        self.transport.resume_reading()
+        if self.pipeline:
+            self._start(self.pipeline.pop())
+        elif self._last_action:
+            self._last_action()
+        if self._unparsed and not (self.pipeline or self._last_action):
+            self.data_received(b"")
 
     def _upgrade_or_decline(self) -> None:
         method = self.parser.get_method()
         if method == b"GET" and self._get_upgrade() == b"websocket":
-            if self._should_upgrade():
-                self.scope["method"] = "GET"
-                self._end_with(self._hand_over)
+            if self.ws_protocol_class is not None:
+                self._end_with(self._switch_to_websocket)
                 return
-            advice = "A caller asked for a WebSocket. To serve it: pip install websockets"
+            advice = "A client asked for a WebSocket. To serve it, run: pip install websockets"
             logs.throttled(logging.WARNING, "no_websockets", advice)
-        # The parser has skipped the body, so a new one is given the same head without the offer.
+        # The parser has skipped the body. So a new parser gets the same head without `Upgrade`.
         version = self.parser.get_http_version().encode()
         lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
         lines += [b"%b: %b" % field for field in self.headers if field[0] != b"upgrade"]
-        self._headers_as_sent = self.headers
+        self._original_headers = self.headers
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
         self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
 
-    def _hand_over(self) -> None:
-        FlowControl.resume_reading(self.flow)
-        self.transport.lost()
+    def _switch_to_websocket(self) -> None:
+        self.transport.flush()
+        self.transport.input_full, self.transport.unread = False, float
+        self.transport.resume_reading()
         self.transport = self.transport.inner  # type: ignore[assignment]
         self._context.copy().run(self.handle_websocket_upgrade)
 
-    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
-        # uvicorn has no way to name another class for it.
-        if cycle.scope["http_version"] == "1.0":
-            cycle.__class__ = Http10Exchange
-        else:
-            cycle.__class__ = ExpectingExchange if cycle.waiting_for_100_continue else Exchange
-        self._serving = cycle
-        task = self.loop.create_task(cycle.run_asgi(app), context=self._context.copy())
-        task.add_done_callback(self.tasks.discard)
-        self.tasks.add(task)
-
-    def on_response_complete(self) -> None:
-        """uvicorn's own steps, without its timer for each response."""
-        self.server_state.total_requests += 1
-        if self.transport.is_closing():
-            return
-        self.flow.resume_reading()
-        if self.pipeline:
-            self._start_asgi_task(*self.pipeline.pop())
-        elif self._then:
-            self._then()
-        if self._held and not (self.pipeline or self._then):
-            self.data_received(b"")
-
     def _end_with(self, action: Callable[[], None]) -> None:
-        self._then = action
-        if self._serving is None or self._serving.response_complete or self._serving.disconnected:
+        self._last_action = action
+        if self._running is None or self._running.response_complete or self._running.disconnected:
             action()
 
-    def _refuse_in_turn(self, reason: str) -> None:
-        """Good requests that came before the bad one get their answers first."""
-        owed = True
+    def _queue_refusal(self, reason: str) -> None:
+        """The good requests that came before the bad one get their responses first."""
+        can_respond = True
         if self._in_body and self.pipeline:
             self.pipeline.popleft()
-            self.cycle = self.pipeline[0][0] if self.pipeline else self._serving
+            self.cycle = self.pipeline[0] if self.pipeline else self._running
         elif self._in_body:
-            owed = not self.cycle.response_started
-            self._disconnect(self.cycle)
+            can_respond = not self.cycle.response_started
+            self.cycle.disconnect()
         self._in_body = False
-        self._end_with(partial(self._refuse, reason) if owed else self.transport.close)
+        self._end_with(partial(self._refuse, reason) if can_respond else self.transport.close)
 
     def _refuse(self, reason: str) -> None:
-        self._write_refusal(reason)
-        self.transport.close()
-
-    def _write_refusal(self, reason: str) -> None:
         status, detail = _REFUSALS[reason]
         message = f"Answered {status} on a connection: {detail}"
         logs.throttled(logging.INFO, "refused", message, reason=reason, status=status, route=None)
         body = problem_body(status, reason, detail)
-        head = [
-            *self.server_state.default_headers,
-            (b"content-type", b"application/problem+json"),
-            (b"content-length", b"%d" % len(body)),
-            (b"connection", b"close"),
-        ]
-        if not self.transport.is_closing():
-            lines = b"".join(b"%b: %b\r\n" % field for field in head)
-            self.transport.write(STATUS_LINE[status] + lines + b"\r\n" + body)
-
-    @staticmethod
-    def _disconnect(cycle: Any) -> None:
-        if cycle is not None:
-            cycle.disconnected = not cycle.response_complete
-            cycle.message_event.set()
+        lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
+        lines += [self.server_state.date_line, b"content-type: application/problem+json"]
+        lines += [b"content-length: %d" % len(body), b"connection: close", b"", body]
+        self.transport.write(b"\r\n".join(lines))
+        self.transport.close()

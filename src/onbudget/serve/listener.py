@@ -1,100 +1,85 @@
-"""Accept connections. We do it ourselves, since the event loops get three things wrong for us:
-uvloop takes one connection a turn, which hides an overload in the kernel's queue; closing a
-listener resets the connections still in that queue; and uvicorn sets no limit on a handshake."""
+"""Accept new connections, and idle ones that another worker has passed on.
+
+We do not use `create_server`, for three reasons. uvloop accepts one connection per turn, which
+hides an overload in the kernel's queue. Closing a server resets the connections in that queue.
+And uvicorn sets no time limit on a TLS handshake.
+"""
 
 import asyncio
-import math
+import logging
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
 from onbudget.errors import ConfigError
-from onbudget.serve.connection_queue import Handover, MovableConnection
-from onbudget.telemetry.logs import logger
+from onbudget.serve.config import ServeConfig, Sockets
+from onbudget.telemetry import logs
 
-_MOST_IN_A_TURN = 4096
+_MAX_PER_TURN = 4096
 
 
 class Listener:
-    """Takes new connections from `sock`, and from `handover` those that another worker has left."""
-
     def __init__(
         self,
-        sock: socket.socket,
-        handover: Handover | None,
-        protocol: Callable[[], MovableConnection],
-        *,
+        config: ServeConfig,
+        sockets: Sockets,
         tls: ssl.SSLContext | None,
-        handshake_timeout: float,
-        backlog: int,
+        new_protocol: Callable[[bool], asyncio.Protocol],
     ) -> None:
-        self._sock, self._handover, self._protocol, self._tls = sock, handover, protocol, tls
-        self._handshake_timeout = min(handshake_timeout, 86400) if tls else None
+        """`new_protocol` is called with True for a connection that comes from another worker."""
+        sock, self.queue = sockets
+        self._sock, self._tls, self._new_protocol = sock, tls, new_protocol
+        self._handshake_timeout = min(config.server.read_header_timeout, 86400) if tls else None
         self._loop = asyncio.get_running_loop()
-        self._complained = -math.inf
         self.opening: set[asyncio.Task[None]] = set()
-        self.closed = False
-        sock.setblocking(False)
+        for each in sockets.all():
+            each.setblocking(False)
         try:
-            sock.listen(backlog)
+            sock.listen(config.options.backlog)
         except OSError as error:
             raise ConfigError(f"Cannot listen on {sock.getsockname()}: {error.strerror}.") from None
-        self._sources = [(sock, self._accept)]
-        if handover is not None:
-            self._sources.append((handover.inbox, self._adopt))
+        self._sources = [sock, self.queue.reader] if self.queue else [sock]
         self._resume()
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            for source, take in self._sources:
-                take()
-                self._loop.remove_reader(source.fileno())
-            self._sock.close()
+        for source in self._sources:
+            self._accept(source)
+            self._loop.remove_reader(source.fileno())
+        self._sources = []
+        self._sock.close()
 
     def _resume(self) -> None:
-        for source, take in () if self.closed else self._sources:
-            self._loop.add_reader(source.fileno(), take)
+        for source in self._sources:
+            self._loop.add_reader(source.fileno(), self._accept, source)
 
-    def _accept(self) -> None:
-        self._take(lambda: self._sock.accept()[0], self._protocol)
-
-    def _adopt(self) -> None:
-        assert self._handover is not None
-        self._take(self._handover.receive, lambda: self._protocol().adopted())
-
-    def _take(
-        self, source: Callable[[], socket.socket], protocol: Callable[[], MovableConnection]
-    ) -> None:
-        for _ in range(_MOST_IN_A_TURN):
+    def _accept(self, source: socket.socket) -> None:
+        queue = None if source is self._sock else self.queue
+        for _ in range(_MAX_PER_TURN):
             try:
-                connection = source()
+                sock = queue.get() if queue else source.accept()[0]
             except BlockingIOError:
                 return
             except ConnectionAbortedError:
                 continue
-            except OSError as error:  # Out of file descriptors, most likely.
-                self._pause(error)
+            except OSError as error:  # Most likely, the process has no free file descriptor.
+                for each in self._sources:
+                    self._loop.remove_reader(each.fileno())
+                self._loop.call_later(0.1, self._resume)
+                message = f"Cannot accept connections: {error.strerror}."
+                logs.throttled(logging.ERROR, "cannot_accept", message)
                 return
-            task = self._loop.create_task(self._open(connection, protocol))
+            task = self._loop.create_task(self._open(sock, reused=queue is not None))
             self.opening.add(task)
             task.add_done_callback(self.opening.discard)
 
-    def _pause(self, error: OSError) -> None:
-        for source, _ in self._sources:
-            self._loop.remove_reader(source.fileno())
-        self._loop.call_later(0.1, self._resume)
-        if self._loop.time() - self._complained > 10:
-            self._complained = self._loop.time()
-            logger.error("Cannot accept connections: %s.", error.strerror)
-
-    async def _open(
-        self, connection: socket.socket, protocol: Callable[[], MovableConnection]
-    ) -> None:
-        with suppress(OSError):  # The client left, or failed its handshake.
-            if connection.family in (socket.AF_INET, socket.AF_INET6):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    async def _open(self, sock: socket.socket, reused: bool) -> None:
+        with suppress(OSError):  # The client left, or its handshake failed.
+            if sock.family in (socket.AF_INET, socket.AF_INET6):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(
-                protocol, connection, ssl=self._tls, ssl_handshake_timeout=self._handshake_timeout
+                lambda: self._new_protocol(reused),
+                sock,
+                ssl=self._tls,
+                ssl_handshake_timeout=self._handshake_timeout,
             )

@@ -12,26 +12,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from onbudget.errors import ConfigError
-from onbudget.serve.config import Service
+from onbudget.serve.config import ServeConfig
 from onbudget.telemetry.logs import logger
 
 _TRACE = 5  # uvicorn's level below DEBUG.
-_apps_modules: set[str] = set()
-"""Those that the last configuration imported from `--app-dir`."""
+_app_modules: set[str] = set()  # What the last configuration imported from `--app-dir`.
 
 
-def set_up_logging(service: Service) -> None:
-    """Only our own logs and uvicorn's: the root logger is the app's to set up."""
+def set_up_logging(config: ServeConfig) -> None:
+    """Set up our loggers and uvicorn's. The root logger belongs to the app."""
     access, server = logging.getLogger("onbudget.access"), logging.getLogger("uvicorn.error")
-    options, parent = service.options, logging.getLogger("uvicorn")
+    options, parent = config.options, logging.getLogger("uvicorn")
     for each in (logger, access, server, parent):
-        each.handlers.clear()  # The supervisor comes here again after SIGHUP.
+        each.handlers.clear()  # The supervisor runs this again after SIGHUP.
     try:
         if options.log_config is not None:
-            with _as_the_app(service):
+            with _app_environment(config):
                 _load(options.log_config, options.files[options.log_config])
     finally:
-        _fill_in(access, server)
+        _add_defaults(access, server)
     if options.log_config is None:
         parent.setLevel(logging.INFO)  # Apps log there, and uvicorn itself does not.
     if options.log_level is not None:
@@ -44,15 +43,15 @@ def set_up_logging(service: Service) -> None:
 
 
 @contextmanager
-def _as_the_app(service: Service) -> Iterator[None]:
-    """A configuration may name the app's own classes. The supervisor must keep neither the
-    variables nor the code, since both may have changed by the next SIGHUP."""
-    folder = os.path.abspath(service.options.app_dir)
-    while _apps_modules:
-        sys.modules.pop(_apps_modules.pop(), None)
+def _app_environment(config: ServeConfig) -> Iterator[None]:
+    """A configuration may name the app's own classes. The supervisor must not keep the app's
+    variables or code afterwards, because both may change before the next SIGHUP."""
+    folder = os.path.abspath(config.options.app_dir)
+    while _app_modules:
+        sys.modules.pop(_app_modules.pop(), None)
     importlib.invalidate_caches()
-    added, modules = service.environment.keys() - os.environ.keys(), set(sys.modules)
-    os.environ.update(service.environment)
+    added, modules = config.environment.keys() - os.environ.keys(), set(sys.modules)
+    os.environ.update(config.environment)
     sys.path.insert(0, folder)
     try:
         yield
@@ -66,11 +65,11 @@ def _as_the_app(service: Service) -> Iterator[None]:
             file = Path(getattr(sys.modules[name], "__file__", None) or "")
             top = Path(folder, name.partition(".")[0])
             if file.is_relative_to(top) or file == top.with_suffix(".py"):
-                _apps_modules.add(name)
+                _app_modules.add(name)
 
 
 def _load(path: str, content: bytes) -> None:
-    """As uvicorn does, but from what the supervisor has read: the file may since have gone bad."""
+    """Load the content that the supervisor accepted, because the file may be broken by now."""
     logging.addLevelName(_TRACE, "TRACE")
     try:
         if path.endswith(".json"):
@@ -85,7 +84,7 @@ def _load(path: str, content: bytes) -> None:
         raise ConfigError(f"Cannot use {path} as --log-config: {error}{cause}") from None
 
 
-def _fill_in(access: logging.Logger, server: logging.Logger) -> None:
+def _add_defaults(access: logging.Logger, server: logging.Logger) -> None:
     """A file that was written for uvicorn does not name our loggers, and may disable them."""
     for name, each in logging.root.manager.loggerDict.items():
         if name.partition(".")[0] in ("onbudget", "uvicorn") and isinstance(each, logging.Logger):
@@ -107,7 +106,7 @@ def _fill_in(access: logging.Logger, server: logging.Logger) -> None:
 
 
 def _without_query(record: logging.LogRecord) -> bool:
-    """uvicorn logs the address of each WebSocket, where browsers have to put their tokens."""
+    """uvicorn logs each WebSocket's URL, and browsers have to put their tokens in its query."""
     if '"WebSocket %s"' in str(record.msg) and isinstance(record.args, tuple):
         record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
     return True

@@ -1,4 +1,4 @@
-"""The supervisor's hold on rate limits and metrics, which would otherwise end with a worker."""
+"""The supervisor keeps rate limits and metrics open, so they do not end with the last worker."""
 
 from contextlib import ExitStack
 
@@ -7,25 +7,22 @@ from onbudget.middleware.storage.sharing import Shared
 from onbudget.telemetry.logs import logger
 
 
-class Custody:
+class SharedState(ExitStack):
     def __init__(self) -> None:
-        self._held: set[Shared] = set()
-        self._holds = ExitStack()
+        super().__init__()
+        self._kept: set[Shared] = set()
 
-    def take(self, shared: Shared) -> None:
-        if shared in self._held:
+    def keep(self, shared: Shared) -> None:
+        if shared in self._kept:
             return
         try:
             if shared.kind == "limits":
-                self._holds.enter_context(holding_table(shared.path))
+                self.enter_context(holding_table(shared.path))
             else:
                 from onbudget.telemetry.prometheus import holding_counts
 
-                self._holds.enter_context(holding_counts(shared.path))
+                self.enter_context(holding_counts(shared.path))
         except OSError as error:
             logger.warning("The %s may be reset when a worker ends: %s.", shared.kind, error)
         else:
-            self._held.add(shared)
-
-    def close(self) -> None:
-        self._holds.close()
+            self._kept.add(shared)

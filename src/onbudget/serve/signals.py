@@ -1,16 +1,16 @@
-"""The signals that the server handles, and how to keep them from other processes."""
+"""The signals that the server handles, and how child processes avoid its handlers."""
 
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 
 def _named(*names: str) -> tuple[signal.Signals, ...]:
-    """Windows has only a few of them."""
+    """Windows has only a few of these signals."""
     return tuple(signal.Signals[name] for name in names if hasattr(signal, name))
 
 
@@ -19,11 +19,16 @@ RELOADS = _named("SIGHUP")
 FOR_THE_APP = _named("SIGUSR1", "SIGUSR2")
 SCALING = _named("SIGTTIN", "SIGTTOU")
 FATAL = STOPS + RELOADS + FOR_THE_APP
-"""Those that would end a process that has no handler."""
+"""The signals that end a process that has no handler for them."""
+
+
+def handle(signals: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in signals:
+        signal.signal(number, handler)
 
 
 def _set_blocked(signals: Iterable[int], blocked: bool) -> set[int]:
-    """Returns those that this changed."""
+    """Return the signals whose state has changed."""
     if sys.platform == "win32":
         return set()
     before = signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, signals)
@@ -32,7 +37,7 @@ def _set_blocked(signals: Iterable[int], blocked: bool) -> set[int]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """A process that starts in here gets no fatal signal until it calls `unblock`."""
+    """A process that starts in this block gets no fatal signal until it calls `unblock`."""
     changed = _set_blocked(FATAL, True)
     try:
         yield
@@ -44,22 +49,28 @@ def unblock() -> None:
     _set_blocked(FATAL, False)
 
 
-class Witness:
-    """Notes whether the handler that the app has set for SIGTERM has run."""
+class AppHandler:
+    """The app's own handler for SIGTERM, if it has one."""
 
     def __init__(self, ours: object) -> None:
-        self.has_run = False
+        self._ours, self._has_run = ours, False
         if callable(handler := signal.getsignal(signal.SIGTERM)) and handler != ours:
             self._handler = handler
-            signal.signal(signal.SIGTERM, self._note)
+            signal.signal(signal.SIGTERM, self._run)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self.has_run = True
+    def _run(self, number: int, frame: FrameType | None) -> None:
+        self._has_run = True
         self._handler(number, frame)
+
+    def run_once(self) -> None:
+        """Run the handler, unless a signal to the whole process group has already run it."""
+        handler = signal.getsignal(signal.SIGTERM)
+        if callable(handler) and handler != self._ours and not self._has_run:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def reset_in_forks(owner: object) -> None:
-    """A child that the app forks loses the handlers that are methods of `owner`."""
+    """In a process that the app forks, remove the signal handlers that are methods of `owner`."""
     if sys.platform == "win32":
         return
     forking = threading.local()

@@ -1,7 +1,7 @@
-"""Keep the right workers running, and turn signals into orders for them.
+"""Keep the right workers running, and turn signals into commands for them.
 
-The supervisor owns the socket and does not import the app, so any worker can be replaced by one
-with new code and settings. The new one always starts first, except under `--reload`.
+The supervisor owns the socket and does not import the app. So it can replace any worker with one
+that has new code and settings. The new worker always starts first, except under `--reload`.
 """
 
 import os
@@ -10,61 +10,58 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
-from queue import SimpleQueue
 
 from onbudget.errors import ConfigError
-from onbudget.serve import signals
-from onbudget.serve.config import Service
-from onbudget.serve.control import Order, Routine
+from onbudget.serve import MAX_WORKERS, signals
+from onbudget.serve.config import ServeConfig, Sockets
+from onbudget.serve.connection_queue import ConnectionQueue
+from onbudget.serve.control import Command
 from onbudget.serve.log_setup import set_up_logging
-from onbudget.serve.process import CANNOT_START, Child, Sockets
-from onbudget.serve.shared_state import Custody
+from onbudget.serve.process import CANNOT_START, WorkerProcess
+from onbudget.serve.shared_state import SharedState
 from onbudget.telemetry.logs import logger
 
-MOST_WORKERS = 256
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 10.0
-LEAST_START_LIMIT = 60.0
-"""A replacement has failed if it takes this long to start, and ten times as long as any before."""
+FIRST_BACKOFF, MAX_BACKOFF = 0.5, 10.0
+MIN_START_TIMEOUT = 60.0
+"""A new worker gets this long to start, or ten times the slowest start so far if that is more."""
 OVERLAP = 2.0
-"""How long the next replacement waits for the last worker to end. This keeps the number of
-processes down, and yet one long request does not hold up a new limit."""
-LEAST_ROOM_TO_RETIRE = 2
-_TICK = 0.1
+"""How long the next replacement waits for the last old worker to end. The wait keeps the number
+of processes low, and its limit stops one long request from delaying new settings."""
+MIN_RETIRING_LIMIT = 2
+_POLL_INTERVAL = 0.1
 
 
 class Supervisor:
-    """`read` reads the files again. `changed` gets the files that change, under `--reload`."""
+    """`read` reads the settings again. Under `--reload`, `changes` yields the changed files."""
 
     def __init__(
         self,
-        service: Service,
-        read: Callable[[], Service],
+        config: ServeConfig,
+        read: Callable[[], ServeConfig],
         sock: socket.socket,
-        changed: SimpleQueue[Path] | None = None,
+        changes: Iterator[set[Path]] | None,
     ) -> None:
-        self._read, self._changed = read, changed
-        self._wanted = self._proven = service
-        """The latest settings, and the latest with which a worker has started."""
-        self._count = service.workers
-        # The state of a TLS connection is in its worker's memory.
-        movable = sys.platform != "win32" and service.options.certfile is None
-        ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM) if movable else ()
-        self._sockets = Sockets(sock, ends)
-        self._custody = Custody()
-        self._children: list[Child] = []
-        self._first: list[Child] = []
-        self._signals: deque[signal.Signals] = deque()
-        self._order = Order.SERVE
+        self._read, self._changes = read, changes
+        self._latest = self._last_good = config  # A worker has started with the last good one.
+        self._count = config.workers
+        queue = None
+        if sys.platform != "win32" and config.options.certfile is None:  # TLS state cannot move.
+            queue = ConnectionQueue(*socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
+        self._sockets = Sockets(sock, queue)
+        self._shared_state = SharedState()
+        self._workers: list[WorkerProcess] = []
+        self._initial: list[WorkerProcess] = []
+        self._signals: deque[int] = deque()
+        self._command = Command.SERVE
         self._status = 0
         self._interrupted = False
         self._terminal_seen: float | None = None
-        self._ignores_hang_up = any(signal.getsignal(n) == signal.SIG_IGN for n in signals.RELOADS)
         self._backoff = FIRST_BACKOFF
-        self._start_limit = LEAST_START_LIMIT
+        self._start_timeout = MIN_START_TIMEOUT
         self._next_start = self._next_replacement = 0.0
 
     def run(self) -> int:
@@ -72,40 +69,39 @@ class Supervisor:
         woken, wake = socket.socketpair()
         wake.setblocking(False)
         signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
-        for number in signals.FATAL + signals.SCALING:
-            signal.signal(number, lambda number, _: self._signals.append(signal.Signals(number)))
-        if not self._ignores_hang_up and _has_terminal():
+        under_nohup = any(signal.getsignal(n) == signal.SIG_IGN for n in signals.RELOADS)
+        signals.handle(signals.FATAL + signals.SCALING, lambda n, _: self._signals.append(n))
+        if not under_nohup and _has_terminal():
             self._terminal_seen = time.monotonic()
         self._start_missing()
-        self._first = [*self._children]
+        self._initial = [*self._workers]
         try:
-            while self._order is Order.SERVE or self._children:
-                pipes = [child.pipe for child in self._children if not child.pipe.closed]
-                ends = [child.process.sentinel for child in self._children]
-                if woken in wait([woken, *pipes, *ends], _TICK):
+            while self._command is Command.SERVE or self._workers:
+                pipes = [worker.pipe for worker in self._workers if not worker.pipe.closed]
+                ends = [worker.process.sentinel for worker in self._workers]
+                if woken in wait([woken, *pipes, *ends], _POLL_INTERVAL):
                     woken.recv(4096)
                 self._step()
         finally:
             signal.set_wakeup_fd(-1)
-            self._stop(Order.STOP)
-            self._custody.close()
+            self._stop(Command.STOP)
+            self._shared_state.close()
         return self._status
 
     def _step(self) -> None:
         while self._signals:
-            self._on_signal(self._signals.popleft())
-        for child in [*self._children]:
-            self._look_at(child)
-        if self._order is not Order.SERVE:
+            self._on_signal(signal.Signals(self._signals.popleft()))
+        for worker in [*self._workers]:
+            self._check(worker)
+        if self._command is not Command.SERVE:
             return
         if self._terminal_seen is not None:
             if _has_terminal():
                 self._terminal_seen = time.monotonic()
-            elif time.monotonic() > self._terminal_seen + 2:  # No SIGHUP came: we were disowned.
+            elif time.monotonic() > self._terminal_seen + 2:  # No SIGHUP, so we were disowned.
                 self._terminal_seen = None
-        if self._changed is not None and not self._changed.empty():
-            paths = {str(self._changed.get()) for _ in range(self._changed.qsize())}
-            logger.warning("Reloading after a change to %s.", ", ".join(sorted(paths)))
+        if self._changes is not None and (paths := next(self._changes)):
+            logger.warning("Reloading after a change to %s.", ", ".join(sorted(map(str, paths))))
             self._reload()
         self._retire_surplus()
         if time.monotonic() >= self._next_start:
@@ -114,152 +110,152 @@ class Supervisor:
 
     def _on_signal(self, number: signal.Signals) -> None:
         if number == signal.SIGINT and self._interrupted:
-            for child in self._children:
-                child.process.kill()
-            self._stop(Order.STOP, 128 + number)
+            for worker in self._workers:
+                worker.process.kill()
+            self._stop(Command.STOP, 128 + number)
         elif number in signals.STOPS:
             self._interrupted |= number == signal.SIGINT
-            # Only a load balancer needs the delay, and it is not behind a Ctrl+C.
-            self._stop(Order.DRAIN if number == signal.SIGTERM else Order.STOP)
+            # `drain_delay` is for a load balancer, so Ctrl+C skips it.
+            self._stop(Command.DRAIN if number == signal.SIGTERM else Command.STOP)
         elif number in signals.FOR_THE_APP:
-            for child in self._children:
-                child.signal(number)
-        elif self._order is not Order.SERVE:
+            for worker in self._workers:
+                worker.signal(number)
+        elif self._command is not Command.SERVE:
             pass
         elif number in signals.SCALING:
             step = 1 if number == signal.SIGTTIN else -1
-            self._count = min(max(self._count + step, 1), MOST_WORKERS)
+            self._count = min(max(self._count + step, 1), MAX_WORKERS)
             logger.info("%s: the number of workers is now %d.", number.name, self._count)
         elif self._terminal_seen is not None and not _has_terminal():
-            self._stop(Order.STOP)  # This SIGHUP means that the terminal was closed.
+            self._stop(Command.STOP)  # This SIGHUP means that the terminal was closed.
         else:
             logger.info("SIGHUP: reading the settings again, and replacing the workers.")
             self._reload()
 
-    def _stop(self, order: Order, status: int = 0) -> None:
-        self._order, self._status = max(self._order, order), status or self._status
-        self._sockets.close()  # Or the kernel would go on queueing connections for nobody.
-        for child in self._children:
-            child.tell(self._order)
+    def _stop(self, command: Command, status: int = 0) -> None:
+        self._command, self._status = max(self._command, command), status or self._status
+        self._sockets.close()  # Otherwise the kernel would keep queueing connections.
+        for worker in self._workers:
+            worker.send(self._command)
 
     def _reload(self) -> None:
         try:
-            service = self._read()
-            set_up_logging(service)
+            config = self._read()
+            set_up_logging(config)
         except ConfigError as error:
-            with suppress(ConfigError):  # A bad --log-config has closed the handlers of the last.
-                set_up_logging(self._wanted)
+            with suppress(ConfigError):  # Loading a bad --log-config closes the old handlers.
+                set_up_logging(self._latest)
             logger.error("The workers keep their old settings. %s", error)
             return
         self._stop_starting()
-        if service.workers != self._wanted.workers:
-            self._count = service.workers
-        self._wanted, self._backoff, self._next_start = service, FIRST_BACKOFF, 0.0
-        if self._changed is not None:
+        if config.workers != self._latest.workers:
+            self._count = config.workers
+        self._latest, self._backoff, self._next_start = config, FIRST_BACKOFF, 0.0
+        if self._changes is not None:
             # As in uvicorn: in development, an app may hold a file or a port that it cannot share.
-            self._proven = service
-            for child in self._children:
-                child.tell(Order.STOP)
+            self._last_good = config
+            for worker in self._workers:
+                worker.send(Command.STOP)
 
     def _stop_starting(self) -> None:
-        """A start that hangs must not hold up the release that mends it."""
-        for child in self._staying():
-            self._look_at(child)
-            if not child.has_served and child not in self._first:
-                child.tell(Order.STOP)
+        """A worker that hangs at start-up must not delay the release that fixes it."""
+        for worker in self._active():
+            self._check(worker)
+            if not worker.has_served and worker not in self._initial:
+                worker.send(Command.STOP)
 
-    def _look_at(self, child: Child) -> None:
-        alive, was_starting = child.process.is_alive(), not child.has_served
-        child.read_reports(self._custody)
-        child.kill_if_overdue()
-        pid, age = child.process.pid, time.monotonic() - child.began
+    def _check(self, worker: WorkerProcess) -> None:
+        alive, was_starting = worker.process.is_alive(), not worker.has_served
+        worker.read_reports(self._shared_state)
+        worker.kill_if_overdue()
+        pid, age = worker.process.pid, time.monotonic() - worker.start_time
         if not alive:
-            self._children.remove(child)
-            child.pipe.close()
-        if child.order is not Order.SERVE:
+            self._workers.remove(worker)
+            worker.pipe.close()
+        if worker.command is not Command.SERVE:
             return
-        if was_starting and child.has_served:
-            self._start_limit = max(self._start_limit, 10 * age)
-            if child.service is self._wanted:
-                self._proven, self._backoff = self._wanted, FIRST_BACKOFF
-        if child.has_served and not alive:
-            logger.warning("Worker %s ended with status %s.", pid, child.process.exitcode)
-            self._next_start = time.monotonic() + _TICK
+        if was_starting and worker.has_served:
+            self._start_timeout = max(self._start_timeout, 10 * age)
+            if worker.config is self._latest:
+                self._last_good, self._backoff = self._latest, FIRST_BACKOFF
+        if worker.has_served and not alive:
+            logger.warning("Worker %s ended with status %s.", pid, worker.process.exitcode)
+            self._next_start = time.monotonic() + _POLL_INTERVAL
         elif not alive:
-            self._failed_to_start(child, f"Worker {pid} could not start.")
-        elif not child.has_served and age > self._start_limit and self._has_start_limit(child):
-            child.tell(Order.STOP)
-            self._failed_to_start(child, f"Worker {pid} has not started after {age:.0f} s.")
+            self._failed_to_start(worker, f"Worker {pid} could not start.")
+        elif not worker.has_served and age > self._start_timeout and self._can_time_out(worker):
+            worker.send(Command.STOP)
+            self._failed_to_start(worker, f"Worker {pid} has not started after {age:.0f} s.")
 
-    def _has_start_limit(self, child: Child) -> bool:
-        """We cannot know how long the first start takes, nor a start that is in a debugger."""
-        return child not in self._first and self._changed is None
+    def _can_time_out(self, worker: WorkerProcess) -> bool:
+        """We cannot know how long the first start takes, or a start in a debugger."""
+        return worker not in self._initial and self._changes is None
 
-    def _failed_to_start(self, child: Child, what: str) -> None:
-        if self._changed is not None:
+    def _failed_to_start(self, worker: WorkerProcess, what: str) -> None:
+        if self._changes is not None:
             logger.error("%s Waiting for a file to change.", what)
             self._next_start = float("inf")
-        elif child in self._first:
-            self._stop(Order.STOP, CANNOT_START)
+        elif worker in self._initial:
+            self._stop(Command.STOP, CANNOT_START)
         else:
             others = " The other workers go on serving." if self._serving() else ""
             logger.error("%s%s Trying again in %g s.", what, others, self._backoff)
             self._next_start = time.monotonic() + self._backoff
-            self._backoff = min(2 * self._backoff, LONGEST_BACKOFF)
+            self._backoff = min(2 * self._backoff, MAX_BACKOFF)
 
-    def _staying(self) -> list[Child]:
-        return [child for child in self._children if child.order is Order.SERVE]
+    def _active(self) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.command is Command.SERVE]
 
-    def _serving(self) -> list[Child]:
-        return [child for child in self._staying() if child.has_served]
+    def _serving(self) -> list[WorkerProcess]:
+        return [worker for worker in self._active() if worker.has_served]
 
     def _retire_surplus(self) -> None:
-        """First those that ask for it, then those with old settings, then the oldest."""
+        """Retire workers that asked for it first, then those with old settings, then the oldest."""
         serving = self._serving()
-        serving.sort(key=lambda child: (not self._is_due(child), child.service is self._wanted))
-        for child in serving[: -self._count]:
-            child.tell(Order.RETIRE)
+        serving.sort(key=lambda w: (not self._needs_replacement(w), w.config is self._latest))
+        for worker in serving[: -self._count]:
+            worker.send(Command.RETIRE)
             self._next_replacement = time.monotonic() + OVERLAP
-        for child in self._retiring()[: -2 * self._room_to_retire()]:
-            logger.warning("Too many old workers are left. Stopping worker %s.", child.process.pid)
-            child.tell(Order.STOP)
+        for worker in self._retiring()[: -2 * self._retiring_limit()]:
+            logger.warning("Too many old workers remain. Stopping worker %s.", worker.process.pid)
+            worker.send(Command.STOP)
 
-    def _retiring(self) -> list[Child]:
-        return [child for child in self._children if child.order is Order.RETIRE]
+    def _retiring(self) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.command is Command.RETIRE]
 
-    def _room_to_retire(self) -> int:
-        """With this many old workers, routine replacements wait. Twice as many is the limit."""
-        return max(self._count, LEAST_ROOM_TO_RETIRE)
+    def _retiring_limit(self) -> int:
+        """With this many old workers, only urgent replacements start. Twice as many is the most."""
+        return max(self._count, MIN_RETIRING_LIMIT)
 
-    def _is_due(self, child: Child) -> bool:
-        if isinstance(child.complaint, Routine):
-            return len(self._retiring()) < self._room_to_retire()
-        return child.complaint is not None
+    def _needs_replacement(self, worker: WorkerProcess) -> bool:
+        request = worker.replace_request
+        has_room = len(self._retiring()) < self._retiring_limit()
+        return request is not None and (request.urgent or has_room)
 
     def _start_missing(self) -> None:
-        """A gap is filled with settings that are known to work."""
-        present = self._staying() if self._changed is None else self._children
+        """A missing worker is started with settings that are known to work."""
+        present = self._active() if self._changes is None else self._workers
         for _ in range(self._count - len(present)):
-            self._start(self._proven)
+            self._start(self._last_good)
 
     def _start_replacement(self) -> None:
         serving = self._serving()
-        if len(serving) < len(self._staying()):
+        if len(serving) < len(self._active()):
             return
-        if len(serving) < len(self._children) and time.monotonic() < self._next_replacement:
+        if len(serving) < len(self._workers) and time.monotonic() < self._next_replacement:
             return
-        # With settings that have failed to start, a worker that needs help would get none.
-        if any(map(self._is_due, serving)):
-            self._start(self._wanted if self._backoff == FIRST_BACKOFF else self._proven)
-        elif any(child.service is not self._wanted for child in serving):
-            self._start(self._wanted)
+        # If the latest settings have failed, retrying them would never replace a hung worker.
+        if any(map(self._needs_replacement, serving)):
+            self._start(self._latest if self._backoff == FIRST_BACKOFF else self._last_good)
+        elif any(worker.config is not self._latest for worker in serving):
+            self._start(self._latest)
 
-    def _start(self, service: Service) -> None:
+    def _start(self, config: ServeConfig) -> None:
         try:
-            self._children.append(Child(service, self._sockets))
+            self._workers.append(WorkerProcess(config, self._sockets))
         except OSError as error:  # Out of memory or of processes.
             logger.error("Cannot start a worker: %s.", error.strerror)
-            self._next_start = time.monotonic() + LONGEST_BACKOFF
+            self._next_start = time.monotonic() + MAX_BACKOFF
 
 
 def _has_terminal() -> bool:

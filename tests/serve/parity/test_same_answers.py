@@ -2,7 +2,6 @@
 
 import random
 import re
-import socket
 import sys
 from contextlib import suppress
 
@@ -11,7 +10,6 @@ import pytest
 
 from tests.conftest import ROOT, eventually
 from tests.nginx import running_nginx
-from tests.peer import free_port
 
 # As a proxy that has ended TLS passes requests on.
 PROXY = """
@@ -31,7 +29,7 @@ server {{
 FILE = random.Random(0).randbytes(2_000_000)
 
 
-def context(web):
+def responses(web):
     """Each response, in the order in which a user of both apps would get them."""
     page = {"Origin": "https://page.test"}
     yield web.options("/api/orders/", headers={**page, "Access-Control-Request-Method": "POST"})
@@ -77,9 +75,8 @@ def comparable(response):
     return response.status_code, headers, re.sub(r'value="\w{64}"', "", response.text)
 
 
-def is_listening(port):
-    with socket.socket() as sock:
-        return sock.connect_ex(("127.0.0.1", port)) == 0
+def port_of(process):
+    return eventually(lambda: re.search(r"on http://127.0.0.1:(\d+)\s", process.log), 90)[1]
 
 
 @pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
@@ -88,21 +85,21 @@ def test_the_answers_are_the_same(spawn, tmp_path, loop):
     if loop == "asyncio":
         (hidden / "sitecustomize.py").write_text("import sys; sys.modules['uvloop'] = None")
     servers = {"uvicorn": {}, "onbudget serve": {}}
-    for server, ports in servers.items():
+    for server, processes in servers.items():
         for app in ("shop", "office"):
-            ports[app] = free_port()
-            command = [*server.split(), f"tests.serve.parity.{app}:app", "--port", str(ports[app])]
-            spawn([sys.executable, "-m", *command], {"PYTHONPATH": f"{hidden}:{ROOT}"})
+            command = [*server.split(), f"tests.serve.parity.{app}:app", "--port=0"]
+            env = {"PYTHONPATH": f"{hidden}:{ROOT}"}
+            processes[app] = spawn([sys.executable, "-m", *command], env)
 
     answers = []
-    for ports in servers.values():
+    for processes in servers.values():
+        ports = {app: port_of(process) for app, process in processes.items()}
         with (
             running_nginx(PROXY.format(**ports), tmp_path) as proxy,
             httpx2.Client(base_url=proxy.url, timeout=30) as web,
         ):
-            eventually(lambda ports=ports: all(map(is_listening, ports.values())), 90)
             assert web.get("/loop").json() == loop
-            answers.append([comparable(response) for response in context(web)])
+            answers.append([comparable(response) for response in responses(web)])
 
     under_uvicorn, under_serve = answers
     for theirs, ours in zip(under_uvicorn, under_serve, strict=True):

@@ -1,4 +1,4 @@
-"""The room in which bodies wait, so that a WSGI thread need not wait for a slow caller."""
+"""Buffers for bodies, so that a WSGI thread does not have to wait for a slow client."""
 
 import shutil
 import tempfile
@@ -10,8 +10,8 @@ MEMORY = 32 * 2**20
 DISK = 2**30
 
 
-class Buffers:
-    """What the requests of one worker share."""
+class BufferPool:
+    """The memory and disk space that the requests of one worker share."""
 
     def __init__(self) -> None:
         self.spools = Spools(MEMORY)
@@ -23,9 +23,9 @@ class Buffers:
 
 
 class Buffer(Spool):
-    """One body. Room is reserved before each `append`, and is given back only by `close`."""
+    """One body. Call `reserve` before each `append`. Only `close` frees the space."""
 
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: BufferPool) -> None:
         super().__init__(buffers.spools)
         self._buffers, self._reserved = buffers, 0
 

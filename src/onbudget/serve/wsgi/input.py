@@ -5,33 +5,28 @@ import io
 from typing import Any
 
 from onbudget.middleware.asgi import Receive
-from onbudget.serve.wsgi.buffers import Buffer, Buffers
+from onbudget.serve.wsgi.buffers import Buffer, BufferPool
 
 
-class CallerGone(ConnectionAbortedError):
-    """The caller has left."""
+class ClientDisconnected(ConnectionAbortedError):
+    """The client has closed the connection."""
 
 
 class Input(io.RawIOBase):
-    def __init__(self, receive: Receive, buffers: Buffers) -> None:
+    def __init__(self, receive: Receive, buffers: BufferPool) -> None:
         self._receive, self._loop = receive, asyncio.get_running_loop()
         self._buffer = Buffer(buffers)
+        # The thread reads `_chunk`, then `_buffer`, then `_overflow`, and then the socket.
         self._chunk = memoryview(b"")
-        """What the thread is reading from. After it come `_buffer`, `_overflow` and the socket."""
         self._overflow = b""
-        self._abandoned = False
-        self.size = 0
-        """How much has arrived."""
+        self._discarded = False
+        self.size = self.reads = 0
         self.arrived = False
-        self.reads = 0
 
     async def read_ahead(self) -> None:
-        """Take in the whole body, unless there is no room for it.
-
-        Raises `CallerGone`, or another `OSError` if the disk fails.
-        """
+        """Buffer the whole body if it fits. Raises `ClientDisconnected`, or a disk's `OSError`."""
         while not self.arrived:
-            chunk = await self._from_caller()
+            chunk = await self._from_client()
             if self.arrived and len(chunk) == self.size:  # Most bodies come in one piece.
                 self._chunk = memoryview(chunk)
             elif self._buffer.reserve(len(chunk)):
@@ -40,9 +35,9 @@ class Input(io.RawIOBase):
                 self._overflow = chunk
                 return
 
-    def abandon(self) -> None:
-        """Free the body. A later read fails, so that the app cannot take a part for the whole."""
-        self._abandoned = True
+    def discard(self) -> None:
+        """Free the body. A later read fails, so the app cannot mistake a part for the whole."""
+        self._discarded = True
         self._buffer.close()
 
     def readable(self) -> bool:
@@ -51,7 +46,7 @@ class Input(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         self.reads += 1
         while not self._chunk:
-            if self.arrived and self._buffer.drained and not (self._overflow or self._abandoned):
+            if self.arrived and self._buffer.drained and not (self._overflow or self._discarded):
                 return 0
             waiting = asyncio.run_coroutine_threadsafe(self._next_chunk(), self._loop)
             self._chunk = memoryview(waiting.result())
@@ -60,17 +55,17 @@ class Input(io.RawIOBase):
         return size
 
     async def _next_chunk(self) -> bytes:
-        if self._abandoned:
-            raise CallerGone
+        if self._discarded:
+            raise ClientDisconnected
         if not self._buffer.drained:
             return await self._buffer.take()
         chunk, self._overflow = self._overflow, b""
-        return chunk or await self._from_caller()
+        return chunk or await self._from_client()
 
-    async def _from_caller(self) -> bytes:
+    async def _from_client(self) -> bytes:
         message = await self._receive()
         if message["type"] == "http.disconnect":
-            raise CallerGone
+            raise ClientDisconnected
         chunk: bytes = message.get("body", b"")
         self.size += len(chunk)
         self.arrived = not message.get("more_body")

@@ -1,4 +1,4 @@
-"""What the tests of real processes do with the app in `lifecycle.py`."""
+"""A client for the app in `lifecycle.py`."""
 
 import json
 import subprocess
