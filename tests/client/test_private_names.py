@@ -1,6 +1,7 @@
 """If a library drops a private name that we rely on, the adapter refuses to load."""
 
 import runpy
+from importlib.util import find_spec
 
 import aiohttp
 import h2.connection
@@ -22,7 +23,6 @@ def without_attribute(monkeypatch, kind, name):
     monkeypatch.setattr(kind, "__init__", init)
 
 
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
 @pytest.mark.parametrize(
     ("module", "kind", "name"),
     [
@@ -42,7 +42,7 @@ def test_a_missing_name_is_a_clear_error(monkeypatch, module, kind, name):
     else:
         without_attribute(monkeypatch, kind, name)
     with pytest.raises(ImportError, match=rf"does not work with \w+ \d.*has no \w+\.{name}\."):
-        runpy.run_module(f"onbudget.client.{module}")
+        runpy.run_path(find_spec(f"onbudget.client.{module}").origin)
 
 
 async def test_aiohttps_instance_attributes_are_checked_with_each_session(monkeypatch):
