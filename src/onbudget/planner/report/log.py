@@ -204,4 +204,4 @@ def _evidence(result: LogPlan) -> Iterator[str]:
     if excluded["cold"]:
         yield f"{excluded['cold']:,} rows were slow only at first, as with a cold cache."
     if not ((result.plan and result.feasible) or is_explained or result.traffic.is_attempt_log):
-        yield "To find out, run a hedged ladder with attempt_log=FILE, and plan from that."
+        yield "For better evidence, run a hedged ladder with attempt_log=FILE, and plan from that."

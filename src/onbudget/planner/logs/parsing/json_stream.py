@@ -1,5 +1,6 @@
 """Stream JSON of any size: one document, several in a row, or one on each line."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,6 +21,8 @@ MAX_VALUE = 64 * MIB
 _OPENS = re.compile(r'\s*(\{|\[\s*[\[{\]"])')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _TOO_DEEP = f"its JSON is nested over the limit of {MAX_DEPTH} levels."
+# The last comes from ijson's pure-Python parser, which is used where it has no wheel.
+_INVALID = (ijson.JSONError, UnicodeError, json.JSONDecodeError)
 
 
 class _LimitedReader:
@@ -56,8 +59,9 @@ def json_paths(file: LogFile) -> list[str]:
     """The paths that occur at the start of a JSON text, such as "log.entries.item", in order."""
     found: dict[str, None] = {}
     if _OPENS.match(file.head):
+        found[""] = None  # Older versions of ijson yield nothing from a block that has an error.
         pieces = (file.head[at : at + 16384] for at in range(0, len(file.head), 16384))
-        with suppress(ijson.JSONError, UnicodeError):
+        with suppress(*_INVALID):
             for path, _, _ in islice(
                 ijson.parse(_LimitedReader(pieces), multiple_values=True), 20_000
             ):
@@ -74,7 +78,7 @@ def values_at(file: LogFile, path: str) -> Iterator[dict[str, Any]]:
                 yield value
             else:
                 file.skip("not a request")
-    except (ijson.JSONError, UnicodeError) as error:
+    except _INVALID as error:
         if not reader.ended:
             raise ConfigError(f"not valid JSON: {' '.join(str(error).split())!r:.200}") from None
         file.skip("cut short at the end of the file")
@@ -104,7 +108,7 @@ def first_json_records(file: LogFile) -> list[dict[str, Any]]:
     if (path := _record_path(file)) is None:
         return [record for line in file.first_lines if (record := _object_in(line))]
     found: list[Any] = []
-    with suppress(ijson.JSONError, UnicodeError):
+    with suppress(*_INVALID):
         found.extend(
             islice(ijson.items(_LimitedReader([file.head]), path, multiple_values=True), 2000)
         )
