@@ -5,6 +5,7 @@ import socket
 import struct
 import threading
 from contextlib import suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -118,7 +119,22 @@ class Peer(ThreadingHTTPServer):
         self.server_close()
 
 
+@cache
+def _open_connection():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = socket.socket()
+        client.bind(("127.0.0.1", 0))
+        client.connect(server.getsockname())
+        return client, server.accept()[0]
+
+
+def closed_port():
+    """A port that refuses connections. We keep it in use, so no other test's server can get it."""
+    return _open_connection()[0].getsockname()[1]
+
+
 def free_port():
+    """A port for a server that cannot pick its own. For a refused connection, use `closed_port`."""
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
         return sock.getsockname()[1]

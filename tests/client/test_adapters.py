@@ -13,7 +13,7 @@ from onbudget import DeadlineExceeded, Policy, Pool, deadline
 from onbudget.client.aiohttp import ClientSession
 from onbudget.client.requests import Session
 from tests.conftest import eventually
-from tests.peer import drip, free_port, hang, reply, reset
+from tests.peer import closed_port, drip, hang, reply, reset
 
 
 async def test_each_of_aiohttps_hedges_has_its_own_deadline_header(peer):
@@ -42,7 +42,7 @@ def test_a_failover_does_not_pass_for_a_write_that_was_never_sent(peer):
     backup = peer(reset)
     with Session(policy=Policy(backoff=0)) as session, pytest.raises(requests.ConnectionError):
         try:
-            session.post(f"http://127.0.0.1:{free_port()}")
+            session.post(f"http://127.0.0.1:{closed_port()}")
         except requests.ConnectionError:
             session.post(backup.url)
     assert len(backup.seen) == 1

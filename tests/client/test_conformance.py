@@ -23,7 +23,7 @@ from onbudget.retries import call
 from tests.conftest import eventually
 from tests.middleware.calls import Handler
 from tests.middleware.calls import call as ask
-from tests.peer import drip, free_port, half_a_body, hang, reply, reset
+from tests.peer import closed_port, drip, half_a_body, hang, reply, reset
 
 KEY, LEFT = "Idempotency-Key", "Request-Timeout-Ms"
 
@@ -87,7 +87,7 @@ async def test_a_write_that_cannot_be_repeated_keeps_the_rest_of_the_ladder(conn
 async def test_a_write_that_was_never_sent_is_repeated(connect):
     client = connect()
     with pytest.raises(client.broken_error) as caught:
-        await client("POST", f"http://127.0.0.1:{free_port()}", b"order")
+        await client("POST", f"http://127.0.0.1:{closed_port()}", b"order")
     assert "attempt 3" in caught.value.__notes__[0]
 
 
@@ -208,7 +208,7 @@ async def test_a_redirect_shares_the_total_and_keeps_our_headers_from_another_or
 
 
 async def test_a_failure_after_a_redirect_does_not_repeat_the_write_before_it(connect, peer):
-    server, client = peer(reply(303, location=f"http://127.0.0.1:{free_port()}")), connect()
+    server, client = peer(reply(303, location=f"http://127.0.0.1:{closed_port()}")), connect()
     with pytest.raises(client.broken_error):
         await client("POST", server.url, b"order")
     assert len(server.seen) == 1

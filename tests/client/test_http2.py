@@ -15,7 +15,7 @@ from onbudget import AsyncClient, Policy, Pool
 from tests.client.conftest import AsyncHttpx, SyncHttpx
 from tests.client.http2_peer import Http2Peer, Link
 from tests.conftest import eventually
-from tests.peer import free_port, reply
+from tests.peer import closed_port, reply
 
 HTTP2 = {"http1": False, "http2": True}
 ONCE = Policy(attempts=1, total=30)
@@ -210,7 +210,7 @@ async def test_under_renewals_and_cancellations_each_write_runs_once_and_gets_it
 
 async def test_calls_that_wait_for_one_connection_share_its_failure():
     async with AsyncClient(**HTTP2, policy=ONCE) as client:
-        url = f"http://127.0.0.1:{free_port()}"
+        url = f"http://127.0.0.1:{closed_port()}"
         calls = (client.post(url) for _ in range(5))
         errors = await asyncio.gather(*calls, return_exceptions=True)
     assert [type(error) for error in errors] == [httpx2.ConnectError] * 5

@@ -17,7 +17,7 @@ import onbudget
 from onbudget import AsyncClient, Client, DeadlineExceeded, Policy, Pool, deadline
 from onbudget.retries.dependency import MAX_ORIGINS, Origins
 from tests.conftest import eventually
-from tests.peer import drip, free_port, hang, reply, reset
+from tests.peer import closed_port, drip, free_port, hang, reply, reset
 
 QUICK = Policy(backoff=0.001)
 
@@ -382,11 +382,11 @@ async def test_a_transports_own_retries_do_not_multiply_ours():
 
     with pytest.raises(httpx2.ConnectError):
         await AsyncClient(transport=async_transport, policy=QUICK).get(
-            f"http://127.0.0.1:{free_port()}", extensions={"trace": async_trace}
+            f"http://127.0.0.1:{closed_port()}", extensions={"trace": async_trace}
         )
     with pytest.raises(httpx2.ConnectError):
         Client(transport=httpx2.HTTPTransport(retries=5), policy=QUICK).get(
-            f"http://127.0.0.1:{free_port()}", extensions={"trace": lambda e, _: events.append(e)}
+            f"http://127.0.0.1:{closed_port()}", extensions={"trace": lambda e, _: events.append(e)}
         )
     assert events.count("connection.connect_tcp.started") == 6
 

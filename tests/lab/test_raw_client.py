@@ -4,7 +4,7 @@ import pytest
 
 from onbudget.lab.raw_client import RawClient
 from tests.conftest import eventually
-from tests.peer import free_port, half_a_body, hang, reply, reset
+from tests.peer import closed_port, half_a_body, hang, reply, reset
 
 
 @pytest.mark.parametrize(("keep_alive", "connections"), [(True, 1), (False, 3)])
@@ -38,4 +38,4 @@ async def test_a_broken_connection_is_an_error_and_nothing_is_sent_again(peer, s
 
 async def test_a_refused_connection_is_an_error():
     with pytest.raises(ConnectionRefusedError):
-        await RawClient(free_port(), timeout=20).send("GET", "/")
+        await RawClient(closed_port(), timeout=20).send("GET", "/")
