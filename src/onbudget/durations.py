@@ -1,4 +1,4 @@
-"""Durations as programs pass them, as people write them and as we print them."""
+"""Check, parse and format durations."""
 
 import math
 import re
@@ -9,14 +9,14 @@ from onbudget.errors import ConfigError
 
 Duration: TypeAlias = float | timedelta
 Seconds: TypeAlias = Annotated[float, "seconds"]
-"""A setting that a file gives with a unit and that is kept as seconds."""
+"""The type of a setting that has a unit in a file, and is stored as seconds."""
 
 _UNITS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _WRITTEN = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+)\s*([a-zµ]*)")
 
 
 def to_seconds(value: object, name: str, *, zero: bool = True) -> float:
-    """Check a duration that a program passed as `name`."""
+    """Check a duration that a program passed as the argument `name`."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
@@ -27,7 +27,7 @@ def to_seconds(value: object, name: str, *, zero: bool = True) -> float:
 
 
 def parse_duration(value: object, name: str) -> float:
-    """Read a duration that a person wrote as `name`, such as "800ms", into seconds."""
+    """Convert text such as "800ms" to seconds. `name` is the setting, for error messages."""
     match = _WRITTEN.fullmatch(str(value).strip())
     if match and match[2] in _UNITS:
         return round(float(match[1]) * _UNITS[match[2]], 9)
@@ -43,7 +43,7 @@ def parse_duration(value: object, name: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Such as "284 ms" or "2.5 s"."""
+    """Format seconds as, for example, "284 ms" or "2.5 s"."""
     if math.isinf(seconds):
         return "unlimited"
     if seconds < 1:

@@ -7,7 +7,7 @@ from typing import Any
 from onbudget.outcomes import Attempt, Limit
 
 _PASSED_ON = {429: 503, 503: 503, 504: 504}
-"""A dependency's statuses that we pass on. Its 429 is not our caller's fault, so it becomes 503."""
+"""The statuses of a dependency that we pass on. Our caller did not cause a 429, so it gets 503."""
 _NO_RESPONSE = "No response returned."
 """The only trace of a cancelled handler that Starlette's `BaseHTTPMiddleware` leaves."""
 
@@ -26,7 +26,7 @@ class Error(Exception):
         self.limit, self.attempts = limit, tuple(attempts)
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A class that also has an HTTP library's error as its base cannot be found by its name.
+        # Pickle cannot find a class that we combined with an HTTP library's error, so use its base.
         kind = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
         return kind, self.args, {"limit": self.limit, "attempts": self.attempts}
 
@@ -70,7 +70,7 @@ def status_for(error: BaseException | None) -> int | None:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, and the errors that it wraps, as an SDK's wraps its HTTP library's.
+    """`error` and the errors that it wraps. For example, an SDK wraps its HTTP library's errors.
 
     An error that only happened while another was being handled is a bug, and wraps nothing.
     """
@@ -80,7 +80,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         yield error
         cause, context, kind = error.__cause__, error.__context__, type(error)
         # Starlette's `BaseHTTPMiddleware` raises an error again with its context as its cause.
-        # Only the class then tells a bug, such as a `KeyError`, from a wrapper.
+        # Then only the class shows whether it is a wrapper or a bug, such as a `KeyError`.
         raised_again = cause is not None and context is not None and cause is not context
         if raised_again and kind.__module__ == "builtins" and kind not in (Exception, RuntimeError):
             return
@@ -88,7 +88,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def response_behind(error: BaseException) -> tuple[int, Any] | None:
-    """The status and headers that an error such as that of `raise_for_status()` reports."""
+    """The status and headers in an error about a response, as from `raise_for_status()`."""
     response: Any = getattr(error, "response", None)  # httpx, requests and most SDKs.
     status = getattr(response, "status_code", None)
     if hasattr(error, "request_info"):  # aiohttp.

@@ -16,8 +16,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print("onbudget", version("onbudget"))
@@ -31,7 +31,7 @@ def _commands(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Exit status: 0 it holds, 1 it does not, 2 bad input."""
+    """The exit status is 0 for success, 1 for a failed check and 2 for bad input."""
 
 
 app.command(epilog=demo.EXAMPLE)(demo.demo)

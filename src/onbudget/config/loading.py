@@ -1,4 +1,4 @@
-"""`onbudget.toml` as typed values, with the environment laid over it."""
+"""Load `onbudget.toml` into typed values. Environment variables override the file."""
 
 import difflib
 import math
@@ -13,6 +13,7 @@ from onbudget.client.pool_settings import Pool
 from onbudget.config.routes import RouteTable
 from onbudget.config.schema import build, check_keys, convert, keys_of
 from onbudget.config.settings import RouteSettings, ServerSettings
+from onbudget.config.timing import most_slow_attempts
 from onbudget.config.toml_file import read_toml
 from onbudget.durations import Seconds, format_duration
 from onbudget.errors import ConfigError
@@ -28,7 +29,7 @@ _SERVICE_LINK = re.compile(
     r"(.*_)?(SERVICE_HOST=.*|SERVICE_PORT(_\w+)?=\d+|PORT=(tcp|udp|sctp)://.*"
     r"|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=.*)"
 )
-"""What Kubernetes gives every pod for a Service with a name such as onbudget or onbudget-redis."""
+"""The variables that Kubernetes sets for a Service named, for example, onbudget-redis."""
 _DEPENDENCY_KEYS = {"url": str, "attempt_log": str, **keys_of(Policy), **keys_of(Pool)}
 
 
@@ -52,13 +53,13 @@ class Config:
     dependencies: Mapping[str, DependencySettings]
 
     def async_client(self, name: str, **options: "Unpack[AsyncOptions]") -> "AsyncClient":
-        """A client for `[dependencies.NAME]`. `options` are `AsyncClient`'s."""
+        """A client for `[dependencies.NAME]`. `options` go to `AsyncClient`."""
         from onbudget.client.httpx import AsyncClient
 
         return AsyncClient(**self._client_options(name, options))
 
     def client(self, name: str, **options: "Unpack[SyncOptions]") -> "Client":
-        """A sync client for `[dependencies.NAME]`. `options` are `Client`'s."""
+        """A sync client for `[dependencies.NAME]`. `options` go to `Client`."""
         from onbudget.client.httpx import Client
 
         return Client(**self._client_options(name, options))
@@ -76,8 +77,8 @@ class Config:
 def load(path: str | os.PathLike[str] = DEFAULT_FILE) -> Config:
     """Read a configuration. Variables that begin with `ONBUDGET_` override the file.
 
-    Raises `ConfigError`, with the file, the key and the remedy, for a bad file or for settings
-    that contradict each other.
+    Raises `ConfigError` for a bad file, or for settings that contradict each other. The message
+    names the file and the key, and says what to change.
     """
     config = parse(read_toml(path), os.fspath(path))
     check_consistency(config)
@@ -85,30 +86,29 @@ def load(path: str | os.PathLike[str] = DEFAULT_FILE) -> Config:
 
 
 def load_if_present(path: str | os.PathLike[str] | None) -> Config:
-    """For a command that needs no file: with none named and none here, only the variables."""
+    """Like `load`, but if no path is given and there is no default file, read only variables."""
     if path is None and not os.path.exists(DEFAULT_FILE):
         return parse({}, "the environment")
     return load(path or DEFAULT_FILE)
 
 
 def parse(document: Mapping[str, Any], source: str) -> Config:
-    """The values of a document, each valid by itself."""
-    if stray := [key for key in document if key in keys_of(ServerSettings)]:
-        raise ConfigError(f"{source}: {stray[0]} is outside any table. Put it under [server].")
+    """Check each value by itself. `check_consistency` checks them against each other."""
+    if misplaced := [key for key in document if key in keys_of(ServerSettings)]:
+        raise ConfigError(f"{source}: {misplaced[0]} is outside any table. Put it under [server].")
     check_keys(document, ("server", "routes", "dependencies"), f"{source}: the file")
-    server = dict(
-        check_keys(document.get("server", {}), keys_of(ServerSettings), f"{source}: [server]")
-    )
+    table = document.get("server", {})
+    server = dict(check_keys(table, keys_of(ServerSettings), f"{source}: [server]"))
     routes = _tables(document, "routes", source)
     dependencies = _tables(document, "dependencies", source)
-    _override(server, dependencies)
+    _apply_environment(server, dependencies)
     config = Config(
         source,
         build(ServerSettings, server, f"{source}: [server]"),
         {key: build(RouteSettings, t, f'{source}: [routes."{key}"]') for key, t in routes.items()},
         {key: _dependency(t, f"{source}: [dependencies.{key}]") for key, t in dependencies.items()},
     )
-    RouteTable(config.routes, f"{source}: [routes]")
+    RouteTable(config.routes, f"{source}: [routes]")  # This checks the keys of the routes.
     return config
 
 
@@ -116,7 +116,9 @@ def _tables(document: Mapping[str, Any], section: str, source: str) -> dict[str,
     tables = document.get(section, {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         example = '[routes."POST /reports"]' if section == "routes" else "[dependencies.inventory]"
-        raise ConfigError(f"{source}: [{section}] holds one table for each, such as {example}.")
+        raise ConfigError(
+            f"{source}: [{section}] must hold one table for each entry, such as {example}."
+        )
     return {name: dict(table) for name, table in tables.items()}
 
 
@@ -138,8 +140,8 @@ def _dependency(table: Mapping[str, Any], place: str) -> DependencySettings:
     )
 
 
-def _override(server: dict[str, Any], dependencies: Mapping[str, dict[str, Any]]) -> None:
-    """Lay `ONBUDGET_BUDGET`, `ONBUDGET_DEPENDENCIES_INVENTORY_URL` and the like over the tables."""
+def _apply_environment(server: dict[str, Any], dependencies: Mapping[str, dict[str, Any]]) -> None:
+    """Put variables such as `ONBUDGET_BUDGET` or `ONBUDGET_DEPENDENCIES_X_URL` in the tables."""
     targets = {
         _variable(*section, key): (table, key, hint)
         for section, table, keys in [
@@ -159,10 +161,10 @@ def _override(server: dict[str, Any], dependencies: Mapping[str, dict[str, Any]]
             near = difflib.get_close_matches(name, targets, n=1, cutoff=0)[0]
             raise ConfigError(f"{variable} is not a setting. Did you mean {near}?")
         table, key, hint = targets[name]
-        is_list = hint in (tuple[str, ...], tuple[Seconds, ...] | None)
-        value = re.findall(r"""[^,\[\]"']*[^,\[\]"'\s]""", text) if is_list else text
-        table[key] = [item.strip() for item in value] if is_list else value
-        convert(table[key], hint, variable)  # So that a fault names the variable, not the file.
+        table[key] = text
+        if hint in (tuple[str, ...], tuple[Seconds, ...] | None):  # Brackets are optional.
+            table[key] = [item.strip() for item in re.split(r"""[,\[\]"']""", text) if item.strip()]
+        convert(table[key], hint, variable)  # So that an error names the variable, not the file.
 
 
 def _variable(*parts: str) -> str:
@@ -170,7 +172,7 @@ def _variable(*parts: str) -> str:
 
 
 def check_consistency(config: Config) -> None:
-    """Refuse settings that cannot both hold. `onbudget check` looks further."""
+    """Refuse settings that contradict each other. `onbudget check` finds more problems."""
     server = config.server
     for name, route in config.routes.items():
         place = f'{config.source}: [routes."{name}"]'
@@ -178,14 +180,14 @@ def check_consistency(config: Config) -> None:
             key = "require_key" if route.require_key else "transaction"
             raise ConfigError(f"{place} {key} needs [server] idempotency, which is off. Drop one.")
     budgets = [server.budget, *(r.budget for r in config.routes.values() if r.budget is not None)]
-    if budgets == [ServerSettings.budget]:  # Nobody wrote it: the file may be a client's alone.
+    if budgets == [ServerSettings.budget]:  # It is the default, so the file may be for a client.
         budgets = [math.inf]
     for name, dependency in config.dependencies.items():
         place, policy = f"{config.source}: [dependencies.{name}]", dependency.policy
         if not policy.timeouts or len(policy.timeouts) < 2:
             continue
         for limit, key in ((policy.call_limit, "total"), (max(budgets), "[server] budget")):
-            if limit <= policy.timeouts[0]:
+            if limit <= policy.timeouts[0] and most_slow_attempts(policy, limit) < 2:
                 raise ConfigError(
                     f"{place} timeouts begins with {format_duration(policy.timeouts[0])}, which "
                     f"uses up {key} ({format_duration(limit)}), so a slow attempt is never "

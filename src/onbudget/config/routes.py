@@ -1,10 +1,8 @@
-"""Find the `[routes]` table that a request falls under."""
+"""Find the `[routes]` table that applies to a request."""
 
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
-
-from starlette.routing import compile_path
 
 from onbudget.config.settings import RouteSettings
 from onbudget.errors import ConfigError
@@ -12,17 +10,18 @@ from onbudget.errors import ConfigError
 
 class Route(NamedTuple):
     name: str | None
-    """The key as written, such as "GET /orders/{id}". `None` for a request under no route."""
+    """The key as written, such as "GET /orders/{id}". It is `None` if no table applies."""
     settings: RouteSettings
 
 
 UNLISTED = Route(None, RouteSettings())
+_PLACEHOLDER = re.compile(r"\{([a-zA-Z_]\w*)(:path)?\}", re.ASCII)
 
 
 class RouteTable:
     """Keys are "METHOD /path" or "/path", with Starlette's `{name}` and `{name:path}`.
 
-    A path with no parameters wins. Among the others, the first written does.
+    A path with no parameters has priority. The others are tried in the order of the file.
     """
 
     def __init__(self, routes: Mapping[str, RouteSettings], place: str = "routes") -> None:
@@ -36,9 +35,9 @@ class RouteTable:
             else:
                 self._exact[method, path] = Route(key, settings)
 
-    def match(self, asked: str, path: str) -> Route:
-        # Frameworks answer HEAD with the GET handler, so it must not slip past that one's limits.
-        methods = ("HEAD", "GET", None) if asked == "HEAD" else (asked, None)
+    def match(self, requested: str, path: str) -> Route:
+        # Frameworks answer HEAD with the GET handler, so the limits of GET apply to HEAD too.
+        methods = ("HEAD", "GET", None) if requested == "HEAD" else (requested, None)
         for method in methods:
             if route := self._exact.get((method, path)):
                 return route
@@ -55,9 +54,24 @@ def _parse(key: str, place: str) -> tuple[str | None, str, re.Pattern[str]]:
         if not re.fullmatch(r"[A-Z]*", method) or not re.fullmatch(r"/[^?*<]*", path):
             raise ValueError
         path = path.rstrip("/") or "/"
-        return method or None, path, compile_path(path)[0]
-    except (ValueError, AssertionError):
+        return method or None, path, _compile(path)
+    except (ValueError, AssertionError, re.error):
         raise ConfigError(
             f'{place} {key!r} is not a route. Write it as "POST /reports", "GET /orders/{{id}}" '
             'or "/files/{rest:path}".'
         ) from None
+
+
+def _compile(path: str) -> re.Pattern[str]:
+    parts = []
+    for segment in path.split("/"):
+        if (found := _PLACEHOLDER.fullmatch(segment)) and path.count(":path}") < 2:
+            parts.append(f"(?P<{found[1]}>{'.*' if found[2] else '[^/]+'})")
+        elif "{" not in segment:
+            parts.append(re.escape(segment))
+        else:
+            # Rarer forms, such as {id:int} or the app's own converter, are left to Starlette.
+            from starlette.routing import compile_path
+
+            return compile_path(path)[0]
+    return re.compile("/".join(parts) + r"\Z")

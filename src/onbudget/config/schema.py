@@ -1,4 +1,4 @@
-"""Turn a table of settings into a dataclass, or say which key is wrong and how to mend it."""
+"""Turn a table of settings into a dataclass, or say which key is wrong and how to fix it."""
 
 import dataclasses
 import difflib
@@ -21,22 +21,22 @@ def keys_of(kind: type) -> dict[str, Any]:
 
 
 def check_keys(table: object, known: Collection[str], place: str) -> Mapping[str, Any]:
-    """`table`, if it is one and has only `known` keys. `place` begins every message."""
+    """Return `table` if it is a table with only `known` keys. Messages begin with `place`."""
     if not isinstance(table, Mapping):
         raise ConfigError(f"{place} must be a table of keys, not {table!r:.60}.")
     for key in table:
         if key not in known:
             near = difflib.get_close_matches(str(key).lower(), list(known), n=1)
-            remedy = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(known)}."
-            raise ConfigError(f"{place} has an unknown key {key!r}. {remedy}")
+            advice = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(known)}."
+            raise ConfigError(f"{place} has an unknown key {key!r}. {advice}")
     return table
 
 
 def build(kind: type[T], table: object, place: str, *, written: bool = True) -> T:
     """Make the dataclass `kind` from `table`.
 
-    With `written`, a person typed the values, so durations carry a unit. Otherwise a program
-    passed them, and durations may also be seconds or a `timedelta`.
+    If `written` is true, a person typed the values, so each duration needs a unit. Otherwise a
+    program passed them, and a duration may also be a number of seconds or a `timedelta`.
     """
     hints = keys_of(kind)
     values = {
@@ -61,8 +61,8 @@ def convert(value: object, hint: Any, name: str, *, written: bool = True) -> Any
     try:
         return msgspec.convert(value, hint, strict=False)
     except msgspec.ValidationError as error:
-        wanted = str(error).replace("`", "").replace(" | null", "")
-        raise ConfigError(f"{name} = {value!r:.60} is not valid. {wanted}.") from None
+        expected = str(error).replace("`", "").replace(" | null", "")
+        raise ConfigError(f"{name} = {value!r:.60} is not valid. {expected}.") from None
 
 
 def _duration(value: object, name: str, written: bool) -> float:

@@ -1,4 +1,4 @@
-"""The settings of a server: those of each request, of one route, and of its connections."""
+"""The settings of a server: for every request, for one route, and for connections."""
 
 import math
 import os
@@ -15,13 +15,9 @@ Rate: TypeAlias = Annotated[float, Meta(gt=0, le=1e9)]
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**40)]
 
 
-def under_kubernetes() -> bool:
-    return "KUBERNETES_SERVICE_HOST" in os.environ
-
-
 @dataclass(frozen=True, kw_only=True)
 class LimitSettings:
-    """What both the whole server and one route can limit. A request must pass both."""
+    """The limits that both the whole server and one route can have. A request must pass both."""
 
     rate: Rate | None = None
     burst: Count | None = None
@@ -39,9 +35,9 @@ class LimitSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RouteSettings(LimitSettings):
-    """One table under `[routes]`. A budget of `None` is the server's; `math.inf` is none."""
+    """One table under `[routes]`. A budget of `None` means the server's budget."""
 
-    budget: Seconds | None = None
+    budget: Seconds | None = None  # `math.inf` means no budget.
     require_key: bool = False
     transaction: bool = False
     priority: Literal["critical", "normal", "sheddable"] = "normal"
@@ -75,7 +71,7 @@ class RequestSettings(LimitSettings):
                 ip_network(proxy, strict=False)
             except ValueError:
                 raise ConfigError(
-                    f'trusted_proxies has {proxy!r}. Write addresses or networks, as "10.0.0.0/8".'
+                    f'trusted_proxies has {proxy!r}. Use addresses or networks, like "10.0.0.0/8".'
                 ) from None
 
 
@@ -86,10 +82,12 @@ class ServerSettings(RequestSettings):
     read_header_timeout: Seconds = 3.0
     read_timeout: Seconds = 5.0
     write_timeout: Seconds = 10.0
-    # Above the 60 s of AWS's load balancer and of nginx: the proxy must be the one that closes.
+    # Longer than the 60 s of AWS's load balancer and of nginx, so that the proxy closes first.
     idle_timeout: Seconds = 75.0
     shutdown_grace: Seconds = 10.0
-    drain_delay: Seconds = field(default_factory=lambda: 5.0 if under_kubernetes() else 0.0)
+    drain_delay: Seconds = field(
+        default_factory=lambda: 5.0 if "KUBERNETES_SERVICE_HOST" in os.environ else 0.0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

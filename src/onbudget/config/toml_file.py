@@ -26,16 +26,15 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{path}: its values are nested too deeply.") from None
     except ValueError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}. {_remedy(text, error)}") from None
+        raise ConfigError(f"{path}: not valid TOML: {error}. {_advice(text, error)}") from None
 
 
-def _remedy(text: str, error: ValueError) -> str:
+def _advice(text: str, error: ValueError) -> str:
     place = re.search(r"line (\d+), column (\d+)", str(error))
     rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
-    if not rest[:1].isascii():  # Pasted from a page or a chat, and hard to see.
-        return (
-            f"There is a {unicodedata.name(rest[0], 'stray character').lower()} there. Retype it."
-        )
+    if not rest[:1].isascii():  # Such a character was probably pasted, and is hard to see.
+        name = unicodedata.name(rest[0], "stray character").lower()
+        return f"There is a {name} there. Retype it."
     if rest.startswith("```"):
         return "Remove the lines of backticks."
     return 'Text and durations need quotes, as in "800ms".'

@@ -1,4 +1,4 @@
-"""What HTTP's methods, statuses and headers mean to the rules, for client and server alike."""
+"""What HTTP's methods, statuses and headers mean. Clients and the server both use this."""
 
 import re
 from collections.abc import Callable
@@ -20,12 +20,12 @@ _NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?|\.[0-9]+")
 
 
 def retried_status(status: int) -> bool:
-    """501 and 505 say that the request itself can never work."""
+    """501 and 505 are not retried, because they say that the request can never work."""
     return status in (408, 429) or (500 <= status < 600 and status not in (501, 505))
 
 
 def retry_after(header: Header, wall_time: float) -> float | None:
-    """The wait that a response asks for, or `None` if it names no time that we can read."""
+    """The seconds that a response asks us to wait, or `None` if it gives no valid time."""
     if _NUMBER.fullmatch(precise := (header("retry-after-ms") or "").strip()):
         return float(precise) / 1000
     if _NUMBER.fullmatch(value := (header("retry-after") or "").strip()):
