@@ -1,1 +1,1 @@
-"""Metrics, spans and logs. Until someone listens, they cost one check for each request."""
+"""Metrics, spans and logs. While nothing collects them, they cost one check for each request."""

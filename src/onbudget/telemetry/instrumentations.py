@@ -1,8 +1,8 @@
 """Share the work with the app's own instrumentation, so that nothing is reported twice.
 
-A client's instrumentation does not know of attempts: for requests and aiohttp it sees only the
-whole call. So we suppress it and report in its place. A server's instrumentation keeps its job,
-and we count only the requests that it does not.
+A client's instrumentation does not know about attempts: for requests and aiohttp it sees only the
+whole call. So we suppress it and report in its place. A server's instrumentation keeps working,
+and we count only the requests that it does not count.
 """
 
 import os
@@ -13,13 +13,14 @@ from functools import cache
 from typing import Any
 
 from onbudget.telemetry.metrics import SERVER_DURATION
-from onbudget.telemetry.providers import has_provider, meter_provider
+from onbudget.telemetry.providers import has_provider, meters_with, suppression_key
 
 FASTAPI_RECORD = "fastapi.telemetry"
 """In the ASGI scope while FastAPI's own telemetry observes a request. `None` if it is excluded."""
 
+_ALL_KEY, _HTTP_KEY = "_SUPPRESS_INSTRUMENTATION_KEY", "_SUPPRESS_HTTP_INSTRUMENTATION_KEY"
 _BY_US = object()
-"""The value of the suppression key when we have set it. To an instrumentation it is just true."""
+"""The value of the suppression key when we have set it. An instrumentation reads it as true."""
 _NOTHING = nullcontext()
 
 
@@ -48,7 +49,7 @@ def _suppression(value: object) -> Iterator[None]:
     if is_suppressed():
         yield
         return
-    token = context.attach(context.set_value(context._SUPPRESS_HTTP_INSTRUMENTATION_KEY, value))
+    token = context.attach(context.set_value(suppression_key(_HTTP_KEY), value))
     try:
         yield
     finally:
@@ -56,39 +57,28 @@ def _suppression(value: object) -> Iterator[None]:
 
 
 def is_suppressed() -> bool:
-    """Whether the app wants no HTTP call reported here. An exporter asks that for its own calls."""
+    """Whether the app has turned reporting off here, as an exporter does for its own calls."""
     if not has_provider():
         return False
     from opentelemetry import context
 
-    keys = context._SUPPRESS_INSTRUMENTATION_KEY, context._SUPPRESS_HTTP_INSTRUMENTATION_KEY
+    keys = suppression_key(_ALL_KEY), suppression_key(_HTTP_KEY)
     return any(value and value is not _BY_US for value in map(context.get_value, keys))
 
 
 def uses_old_conventions() -> bool:
-    """Whether instrumentations report under the names from before the HTTP conventions were
-    stable. They do unless told otherwise."""
+    """Whether instrumentations use the names from before the stable HTTP conventions (default)."""
     chosen = {word.strip() for word in os.getenv("OTEL_SEMCONV_STABILITY_OPT_IN", "").split(",")}
     return "http/dup" in chosen or "http" not in chosen
 
 
 def server_meters() -> set[str]:
-    """The names of the other meters that have made `http.server.request.duration`.
-
-    That shows both that an instrumentation is on and that it uses this name. The SDK has no public
-    way to list instruments.
-    """
-    return {
-        meter.name
-        for meter in tuple(getattr(meter_provider(), "_meters", {}).values())
-        if meter.name != "onbudget"
-        for instrument in tuple(getattr(meter, "_instrument_id_instrument", {}).values())
-        if instrument.name == SERVER_DURATION.name
-    }
+    """The names of the server instrumentations that are on and use the same metric as we do."""
+    return meters_with(SERVER_DURATION.name) - {"onbudget"}
 
 
 def correct_fastapis_status(scope: Mapping[str, Any], status: int) -> None:
-    """Have FastAPI report the `status` that the caller got, whatever the handler answers later."""
+    """Make FastAPI report the `status` that the caller got, even if the handler answers later."""
     record: Any = scope.get(FASTAPI_RECORD)
     if getattr(record, "status_code", status) != status and hasattr(record, "__dict__"):
         record.__class__ = _with_fixed_status(record.__class__, status)

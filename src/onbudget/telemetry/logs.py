@@ -1,4 +1,4 @@
-"""Logs that give the reason, and that do not flood during an outage."""
+"""Our logger, and throttling that keeps an outage from flooding the log."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The metrics, and their way to OpenTelemetry and to the Prometheus endpoint."""
+"""Define the metrics, and send their values to OpenTelemetry and to the Prometheus endpoint."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -15,7 +15,7 @@ _METHODS = frozenset("GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY
 class Metric(NamedTuple):
     name: str
     kind: Literal["counter", "histogram", "min", "max"]
-    """A histogram is of times. The last two are gauges, named for how workers' values merge."""
+    """Histograms hold times. "min" and "max" are gauges, and say how to merge workers' values."""
     description: str
     unit: Literal["s", "ms"] = "s"
 
@@ -32,7 +32,7 @@ QUOTA = Metric("onbudget.client.quota", "min", "Retries left in the quota.")
 BREAKER_OPEN = Metric("onbudget.client.breaker_open", "max", "1 while the breaker is open.")
 
 sinks: list[Callable[[Metric, float, Labels], None]] = []
-"""Listeners other than OpenTelemetry."""
+"""The receivers of values, other than OpenTelemetry."""
 
 
 def wanted() -> bool:
@@ -47,13 +47,13 @@ def record(metric: Metric, value: float, labels: Labels, *, opentelemetry: bool 
 
 
 def export(metric: Metric, value: float, labels: Labels) -> None:
-    """Record for OpenTelemetry alone."""
+    """Send a value to OpenTelemetry only."""
     if provider := meter_provider():
         _instrument(provider, metric)(value, labels)
 
 
 def method_label(method: str) -> str:
-    """A caller can make up methods without end."""
+    """Unknown methods share one label, because a caller can invent any number of them."""
     return method if method in _METHODS else "_OTHER"
 
 
@@ -61,7 +61,7 @@ def method_label(method: str) -> str:
 def _instrument(provider: Any, metric: Metric) -> Any:
     meter, (name, kind, description, unit) = provider.get_meter("onbudget"), metric
     if kind == "histogram":
-        buckets = BUCKETS if unit == "s" else None  # The SDK's own suit milliseconds.
+        buckets = BUCKETS if unit == "s" else None  # The SDK's default suits milliseconds.
         return meter.create_histogram(
             name, unit, description, explicit_bucket_boundaries_advisory=buckets
         ).record

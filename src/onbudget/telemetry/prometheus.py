@@ -1,8 +1,8 @@
-"""Metrics that any worker can report for all.
+"""Prometheus metrics that any worker can report for all workers.
 
-OpenTelemetry's exporter knows one process, so a scrape would get whichever worker answered.
+OpenTelemetry's exporter sees one process, so a scrape would get only the worker that answered.
 Here each worker counts in memory-mapped files, in prometheus-client's format, and a scrape adds
-them up. A worker holds a numbered seat by a file lock, and its successor counts on in its files.
+them up. A worker holds a numbered slot with a file lock. Its replacement continues in its files.
 """
 
 import bisect
@@ -16,14 +16,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from prometheus_client import generate_latest
-from prometheus_client.mmap_dict import MmapedDict, mmap_key
+import prometheus_client
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from onbudget.private_names import require
 from onbudget.telemetry.metrics import BUCKETS, Labels, Metric
 
 if sys.platform != "win32":
     import fcntl
+
+# The public multiprocess mode needs an environment variable before the library is first imported,
+# and it would also change how the app's own metrics are stored.
+require("prometheus-client", (prometheus_client, "mmap_dict"))
+_mmap: Any = vars(prometheus_client)["mmap_dict"]
+require("prometheus-client", (_mmap, "MmapedDict mmap_key"))
+require("prometheus-client", (_mmap.MmapedDict, "read_value write_value"))
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 MAX_SERIES = 5000
@@ -31,24 +38,24 @@ _FILES = {"counter": "counter", "histogram": "histogram", "min": "gauge_min", "m
 
 
 class WorkerMetrics:
-    """This worker's seat in `folder`."""
+    """This worker's slot in `folder`. The lock of slot N is the file `N.seat`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._pid = folder, os.getpid()
         self._lock = threading.Lock()
         self._keys: dict[tuple[object, ...], list[str]] = {}
-        with self._doorway():
-            if not self._seated():  # A new server, which starts from zero.
+        with self._lock_folder():
+            if not self._slots_in_use():  # This is a new server, so it starts from zero.
                 for file in folder.glob("*.db"):
                     file.unlink()
-            for seat in itertools.count():
-                if held := _try_lock(folder / f"{seat}.seat"):
-                    self._seat = held
+            for slot in itertools.count():
+                if held := _try_lock(folder / f"{slot}.seat"):
+                    self._slot = held
                     break
-            for file in folder.glob(f"gauge_*_{seat}.db"):
+            for file in folder.glob(f"gauge_*_{slot}.db"):
                 file.unlink()
-            self._values: dict[str, Any] = {
-                kind: MmapedDict(folder / f"{name}_{seat}.db")  # type: ignore[no-untyped-call]
+            self._values = {
+                kind: _mmap.MmapedDict(folder / f"{name}_{slot}.db")
                 for kind, name in _FILES.items()
             }
 
@@ -72,9 +79,9 @@ class WorkerMetrics:
             series, labels = (metric,), {"otel.metric.overflow": "true"}
         family = metric.name.replace(".", "_") + ("_seconds" if metric.kind == "histogram" else "")
 
-        def key(suffix: str, **more: str) -> str:
+        def key(suffix: str, **more: str) -> Any:
             named = {name.replace(".", "_"): str(value) for name, value in labels.items()} | more
-            return mmap_key(
+            return _mmap.mmap_key(
                 family, family + suffix, [*named], [*named.values()], metric.description
             )
 
@@ -87,12 +94,12 @@ class WorkerMetrics:
         return self._keys.setdefault(series, keys)
 
     def scrape(self) -> bytes:
-        return generate_latest(self)
+        return prometheus_client.generate_latest(self)
 
     def collect(self) -> Iterable[Any]:
-        with self._doorway():
-            # A worker that has gone keeps its counts, but no longer has a say in the gauges.
-            living = self._seated() | {Path(self._seat.name).stem}
+        with self._lock_folder():
+            # The counts of a worker that has ended are kept, but its gauges are left out.
+            living = self._slots_in_use() | {Path(self._slot.name).stem}
             files = [
                 str(file)
                 for file in self._folder.glob("*.db")
@@ -100,7 +107,7 @@ class WorkerMetrics:
             ]
             return list(MultiProcessCollector.merge(files))  # type: ignore[no-untyped-call]
 
-    def _seated(self) -> set[str]:
+    def _slots_in_use(self) -> set[str]:
         taken = set()
         for file in self._folder.glob("*.seat"):
             if held := _try_lock(file):
@@ -109,8 +116,8 @@ class WorkerMetrics:
                 taken.add(file.stem)
         return taken
 
-    def _doorway(self) -> IO[bytes]:
-        """One at a time, since looking at a seat takes it for a moment."""
+    def _lock_folder(self) -> IO[bytes]:
+        """Only one process may test the slots at a time, because a test locks a slot briefly."""
         file = (self._folder / "door").open("ab")
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -119,10 +126,10 @@ class WorkerMetrics:
 
 @contextmanager
 def holding_counts(folder: Path) -> Iterator[None]:
-    """Take a seat that counts nothing, so that the next worker does not start from zero."""
-    for _ in range(100):  # A worker that looks at the seat takes it for a moment.
-        if seat := _try_lock(folder / "supervisor.seat"):
-            with seat:
+    """Hold a slot that counts nothing, so that the next worker does not start from zero."""
+    for _ in range(100):  # A worker that tests the slot locks it briefly.
+        if slot := _try_lock(folder / "supervisor.seat"):
+            with slot:
                 yield
             return
         time.sleep(0.002)

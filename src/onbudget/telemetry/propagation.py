@@ -7,19 +7,19 @@ from typing import Any
 
 _CALLERS_SPAN = "onbudget.callers_span"
 _LISTS = ("baggage", "tracestate")
-"""These may come in several header lines."""
+"""The headers that may be split over several lines."""
 
 
 def in_a_request_span() -> bool:
-    """Whether something outside us has opened a span for this request, sampled or not.
+    """Whether code outside our middleware has opened a span for this request, sampled or not.
 
-    A server can carry a context over from the last request on a connection. Its span has ended,
-    or is the one that `callers_trace` put there.
+    A server can carry a context over from the previous request on a connection. The span in such
+    a context has ended, or is the one that `callers_trace` put there.
     """
     from opentelemetry import context, trace
 
     values = context.get_current()
-    # Not `get_current_span`, which looks the same for no span and for the span of a no-op tracer.
+    # `get_current_span` returns the same for no span and for the span of a no-op tracer.
     if not any(isinstance(v, trace.Span) for key, v in values.items() if key != _CALLERS_SPAN):
         return False
     span = trace.get_current_span()
@@ -31,7 +31,7 @@ def in_a_request_span() -> bool:
 
 @contextmanager
 def callers_trace(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
-    """A block in the caller's trace, with its baggage."""
+    """Run a block in the caller's trace, with the caller's baggage."""
     from opentelemetry import context, propagate, trace
 
     carrier: dict[str, str] = {}
@@ -45,7 +45,7 @@ def callers_trace(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
     span = trace.get_current_span(callers)
     if any(f"opentelemetry.instrumentation.{name}" in sys.modules for name in ("asgi", "wsgi")):
         # The frameworks' instrumentations are built on these two. They open a SERVER span only if
-        # no span is current, so the caller's is kept where only `parent_of_a_call` looks.
+        # no span is current, so only `parent_of_a_call` may see the caller's span.
         callers = trace.set_span_in_context(trace.INVALID_SPAN, callers)
     token = context.attach(context.set_value(_CALLERS_SPAN, span, callers))
     try:
@@ -65,7 +65,7 @@ def parent_of_a_call() -> Any:
 
 
 def inject(headers: MutableMapping[str, str]) -> None:
-    """Put the current context on a request. Its own baggage, such as Sentry's, stays."""
+    """Add the current context to a request, and keep the baggage that it has, such as Sentry's."""
     from opentelemetry import propagate
 
     theirs: str | bytes | None = headers.get("baggage")
