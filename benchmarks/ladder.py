@@ -27,7 +27,7 @@ SCENARIO = planner.build_scenario(
 
 
 def meets_the_slo(timeouts, duration):
-    """By the measured figures themselves, with no allowance for chance."""
+    """Compare the measured figures with the SLO, and allow nothing for chance."""
     policy = onbudget.Policy(timeouts=timeouts)
     plan = planner.plan(replace(SCENARIO, backoff=policy.backoff), timeouts=timeouts)
     drill = asyncio.run(run_drill(SCENARIO, replace(plan, policy=policy), RATE, duration))

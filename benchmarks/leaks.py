@@ -27,14 +27,14 @@ LADDER = [0.1, 0.1, 0.1]
 async def faulty(scope, receive, send):
     if scope["type"] != "http":
         return
-    fate = random.random() * 60
-    if fate < 1:
+    draw = random.random() * 60
+    if draw < 1:
         await asyncio.sleep(0.2)
-    headers = [(b"content-length", b"9" if 1 <= fate < 2 else b"2")]
+    headers = [(b"content-length", b"9" if 1 <= draw < 2 else b"2")]
     await send(
-        {"type": "http.response.start", "status": 503 if 2 <= fate < 3 else 200, "headers": headers}
+        {"type": "http.response.start", "status": 503 if 2 <= draw < 3 else 200, "headers": headers}
     )
-    await send({"type": "http.response.body", "body": b"ok", "more_body": 1 <= fate < 2})
+    await send({"type": "http.response.body", "body": b"ok", "more_body": 1 <= draw < 2})
 
 
 async def keep_calling(client, count, draw, ends):

@@ -58,14 +58,14 @@ async def measure(failure, services):
         async with onbudget.AsyncClient(base_url=first.url, trust_env=False) as client:
 
             async def call(number):
-                headers = faultserver.announce(number, [failure if number in down else HEALTHY])
+                headers = faultserver.headers_for(number, [failure if number in down else HEALTHY])
                 return (await client.get("/", headers=headers)).status_code
 
             await call(-1)
-            outcomes = await open_loop(call, steady(RATE, BEFORE + DOWN + AFTER))
-        with RawClient(last.port, timeout=10) as caller:
-            seen = json.loads((await caller.send("GET", "/")).body)
-    last_failure = max(outcome.due for outcome in outcomes if outcome.result != 200)
+            results = await open_loop(call, steady(RATE, BEFORE + DOWN + AFTER))
+        with RawClient(last.port, timeout=10) as raw:
+            seen = json.loads((await raw.send("GET", "/")).body)
+    last_failure = max(each.due for each in results if each.result != 200)
     attempts = sum(seen.get(str(number), 0) for number in down)
     return attempts / len(down), max(last_failure - BEFORE - DOWN, 0)
 

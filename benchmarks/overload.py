@@ -2,7 +2,7 @@
 
     python -m benchmarks.overload [--times 3] [--plain] [--only cpu,pool] [--method POST]
 
-Each row is a fresh server. Capacity is measured first, in a closed loop against plain uvicorn.
+Each row uses a new server. Capacity is measured first, in a closed loop against plain uvicorn.
 Then come Poisson arrivals: 2 s at 70% of capacity, 6 s of overload, and 3 s at 70% again.
 """
 
@@ -27,35 +27,35 @@ def start(plain):
 
 
 async def capacity(limit):
-    with start(plain=True) as server, RawClient((await server.ready()).port, timeout=9) as caller:
+    with start(plain=True) as server, RawClient((await server.ready()).port, timeout=9) as client:
         begin, ends = time.monotonic(), []
 
-        async def keep_asking():
+        async def keep_sending():
             while time.monotonic() < begin + 2.5:
-                await caller.send("GET", f"/{limit}")
+                await client.send("GET", f"/{limit}")
                 ends.append(time.monotonic() - begin)
 
-        await asyncio.gather(*(keep_asking() for _ in range(CALLERS_TO_FILL[limit])))
+        await asyncio.gather(*(keep_sending() for _ in range(CALLERS_TO_FILL[limit])))
     return sum(0.5 <= end < 2.5 for end in ends) / 2
 
 
 def arrivals(rate, times):
-    draw, start = random.Random(1), 0
+    rng, start = random.Random(1), 0
     for share, seconds in ((0.7, BEFORE), (times, DURING), (0.7, AFTER)):
-        yield from (start + due for due in poisson(share * rate, seconds, draw))
+        yield from (start + due for due in poisson(share * rate, seconds, rng))
         start += seconds
 
 
 async def row(limit, rate, keep_alive, options):
     with start(options.plain) as server:
         port = (await server.ready()).port
-        with RawClient(port, timeout=GIVE_UP, keep_alive=keep_alive) as caller:
+        with RawClient(port, timeout=GIVE_UP, keep_alive=keep_alive) as client:
 
             async def status(path, method="GET"):
-                return (await caller.send(method, path)).status
+                return (await client.send(method, path)).status
 
             await status(f"/{limit}")
-            outcomes, others = await asyncio.gather(
+            results, others = await asyncio.gather(
                 open_loop(
                     lambda _: status(f"/{limit}", options.method), arrivals(rate, options.times)
                 ),
@@ -64,11 +64,11 @@ async def row(limit, rate, keep_alive, options):
                 ),
             )
     end = BEFORE + DURING
-    # Counted by when they were answered, so that a queue carried past the end earns nothing.
-    good = [o for o in outcomes if o.result == 200 and o.seconds <= GIVE_UP]
+    # Counted by when they were answered, so that answers after the overload do not count.
+    good = [o for o in results if o.result == 200 and o.seconds <= GIVE_UP]
     in_time = [o.seconds for o in good if BEFORE <= o.due + o.seconds < end]
-    shed = [o.due for o in outcomes if o.result == 503]
-    ends = Counter(type(o.result).__name__ for o in outcomes)
+    shed = [o.due for o in results if o.result == 503]
+    ends = Counter(type(o.result).__name__ for o in results)
     print(
         f"{limit:10}{'kept alive' if keep_alive else 'new':12}{rate:8.0f}"
         f"{len(in_time) / DURING / rate:9.0%}{percentile(in_time or [0], 99) * 1000:8.0f}"

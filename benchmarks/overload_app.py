@@ -1,4 +1,4 @@
-"""A service with three bottlenecks, each good for about 200 requests a second."""
+"""A service with three bottlenecks, each of which can serve about 200 requests a second."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ async def cpu_after_a_wait():
 
 @app.api_route("/threads", methods=BOTH)
 def threads():
-    time.sleep(0.2)  # In one of Starlette's 40.
+    time.sleep(0.2)  # In one of Starlette's 40 threads.
 
 
 @app.api_route("/pool", methods=BOTH)

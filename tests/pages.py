@@ -14,10 +14,16 @@ from tests.peer import free_port
 
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.M | re.S)
 RUN_ELSEWHERE = {"text", "sh"}  # Output and diagrams; and installs, which CI itself does.
+RUNS_IF_FIGURES_VARY = 3
 
 
 def squeeze(text):
     return " ".join(text.split())
+
+
+def without_figures(text):
+    """The words of `text` that do not depend on the machine's speed."""
+    return squeeze(re.sub(r"[\d.,]+(%| m?s\b)?|\b(to|or more|met|unproven)\b", " ", text))
 
 
 def console(block, servers):
@@ -25,15 +31,25 @@ def console(block, servers):
         if command.endswith("&"):
             servers.append(Served(command.split()[:-1], Path.cwd(), {}).ready())
             continue
-        run = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=120)
-        output = run.stdout + run.stderr
-        status = int(found[1]) if (found := re.search(r"# exits (\d)", command)) else 0
-        if "# figures vary" in command:  # Its verdict depends on the machine's speed.
-            assert run.returncode in (0, 1) and run.stdout and "Traceback" not in output, output
-            continue
-        assert run.returncode == status, f"{command}\n{output}"
-        for line in shown.splitlines():
-            assert line.strip() == "..." or squeeze(line) in squeeze(output), f"{line}\n{output}"
+        # A busy machine can spoil one measurement, but a real fault spoils every run.
+        varies = "# figures vary" in command
+        for _ in range(RUNS_IF_FIGURES_VARY if varies else 1):
+            if not (problem := run_command(command, shown, without_figures if varies else squeeze)):
+                break
+        assert not problem, f"{command}\n{problem}"
+
+
+def run_command(command, shown, normalize):
+    """Returns what is wrong with the command's exit status or output, if anything is."""
+    run = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=120)
+    output = run.stdout + run.stderr
+    status = int(found[1]) if (found := re.search(r"# exits (\d)", command)) else 0
+    if run.returncode != status:
+        return f"It exited {run.returncode}:\n{output}"
+    for line in shown.splitlines():
+        if line.strip() != "..." and normalize(line) not in normalize(output):
+            return f"It did not print {line!r}:\n{output}"
+    return None
 
 
 async def run_page(page):

@@ -37,7 +37,7 @@ def test_what_falls_after_the_budget_is_marked(check):
 
 
 @pytest.mark.parametrize(
-    ("dependency", "server", "trouble"),
+    ("dependency", "server", "problems"),
     [
         (LADDER, 'budget = "700ms"', []),
         (LADDER, 'budget = "699ms"', ["fail budget"]),
@@ -64,12 +64,12 @@ def test_what_falls_after_the_budget_is_marked(check):
         (LADDER + "\nretry_quota = inf", "", ["warning load"]),
     ],
 )
-def test_the_arithmetic(check, dependency, server, trouble):
+def test_the_arithmetic(check, dependency, server, problems):
     status, output = check(dependency, server, "--json")
     result = json.loads(output, parse_constant=pytest.fail)
     findings = [finding for section in result["sections"] for finding in section["findings"]]
-    assert [f"{f['level']} {f['check']}" for f in findings if f["level"] != "ok"] == trouble
-    failed = any(entry.startswith("fail") for entry in trouble)
+    assert [f"{f['level']} {f['check']}" for f in findings if f["level"] != "ok"] == problems
+    failed = any(entry.startswith("fail") for entry in problems)
     assert (status, result["ok"], check(dependency, server)[0]) == (failed, not failed, failed)
 
 

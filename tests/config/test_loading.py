@@ -152,7 +152,7 @@ DEPENDENCY = '[dependencies.stock]\nurl = "http://stock"\n'
         pytest.param("#" * 2**21, "limit of 1 MiB", id="large"),
     ],
 )
-def test_a_bad_file_gives_the_file_the_key_and_the_remedy(load, text, cause):
+def test_a_bad_file_gives_the_file_the_key_and_advice(load, text, cause):
     with pytest.raises(ConfigError) as caught:
         load(text)
     assert str(caught.value).startswith("onbudget.toml: ")

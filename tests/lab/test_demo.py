@@ -1,19 +1,19 @@
-"""The promises that depend on the machine's speed are the demo's own to check, when it is run."""
+"""The demo's real processes. test_acts.py checks the other acts on the virtual clock."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
+import tempfile
+from contextlib import nullcontext
 
 import pytest
 from typer.testing import CliRunner
 
 from onbudget.cli.main import app
 from onbudget.errors import ConfigError
-from onbudget.lab.demo import acts
-from onbudget.lab.demo.deployment import Deployment
+from onbudget.lab.demo import acts, deployment
 from onbudget.lab.processes import Server
 from tests.conftest import eventually
 
@@ -52,17 +52,29 @@ def processes():
     return {int(pid): int(parent) for pid, parent, state in rows if not state.startswith("Z")}
 
 
-def test_a_lost_reply_and_a_restart_harm_only_the_plain_services(start_demo, tmp_path):
-    demo = start_demo("errors", "restart", "--json")
-    output, errors = demo.communicate(timeout=150)
-    assert errors == ""
-    report = json.loads(output)
-    faults, restart = (act["figures"] for act in report["acts"])
-    assert faults["plain"]["reserved_twice"] > 0 == faults["onbudget"]["reserved_twice"]
-    assert restart["onbudget"]["success"] > 0.5 and restart["onbudget"]["reserved_twice"] == 0
-    assert restart["plain"]["lost"] > 0
-    assert demo.returncode == (0 if report["kept"] else 1)
-    assert not list((tmp_path / "tmp").iterdir()) and not (tmp_path / "state").exists()
+def test_a_restart_loses_orders_only_on_the_plain_side_and_no_file_is_left(monkeypatch, tmp_path):
+    # A lighter load and a slower balancer, so that a busy machine keeps up.
+    monkeypatch.setattr(acts, "USUAL_RATE", 25)
+    monkeypatch.setattr(deployment, "CHECK_EVERY", 0.8)
+    monkeypatch.setattr(deployment, "DRAIN_DELAY", 1.2)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("ONBUDGET_RATE", "not for the demo")
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:1")
+    limits, close = [], deployment.Deployment.close
+
+    def note_limits(side):
+        limits.extend([side.limits] if side.limits.exists() else [])
+        close(side)
+
+    monkeypatch.setattr(deployment.Deployment, "close", note_limits)
+    result = CliRunner().invoke(app, ["demo", "restart", "--json"])
+    (act,) = json.loads(result.stdout)["acts"]
+    assert (result.exit_code, act["promises"]) == (0, {"no order is lost or fails": True}), act
+    assert act["figures"]["onbudget"]["reserved_twice"] == 0
+    assert act["figures"]["plain"]["lost"] > 0
+    assert not acts.ACTS["restart"].promises["no order is lost or fails"](act["figures"]["plain"])
+    assert limits and not any(file.exists() for file in limits)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -82,21 +94,15 @@ def test_no_server_outlives_the_demo(start_demo, tmp_path, number):
         assert not list((tmp_path / "tmp").iterdir())
 
 
-async def test_the_rate_limit_leaves_no_file(tmp_path):
-    with closing(Deployment("onbudget", str(tmp_path))) as side:
-        await side.start()
-        assert side.limits.exists()
-    assert not side.limits.exists()
-
-
 @pytest.mark.parametrize(("twice", "status", "verdict"), [(0, 0, "All 1"), (3, 1, "1 of 1")])
 def test_a_broken_promise_exits_1(monkeypatch, twice, status, verdict):
-    async def perform(chosen, on_progress, on_scene):
+    async def play(sides):
         figures = {"success": 0.9999, "p50_ms": 25.4, "reserved_twice": twice}
-        sides = {"plain": figures, "onbudget": figures}
-        on_scene(chosen[0].name, acts.Scene("Replies get lost.", sides, {"once": not twice}))
+        return {"plain": figures, "onbudget": figures}
 
-    monkeypatch.setattr(acts, "perform", perform)
+    promises = {"once": lambda row: row["reserved_twice"] == 0}
+    monkeypatch.setitem(acts.ACTS, "errors", acts.Act("Replies get lost.", play, promises))
+    monkeypatch.setattr(deployment, "deploy_both", nullcontext)
     result = CliRunner().invoke(app, ["demo", "errors"])
     text = " ".join(result.output.split())
     assert result.exit_code == status

@@ -1,8 +1,7 @@
 import json
 import random
 import re
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 
@@ -11,6 +10,7 @@ from onbudget.lab.drill import Sample, compare_with_slo
 from onbudget.lab.load import CallResult
 from onbudget.lab.report import sections
 from onbudget.terminal import show
+from tests.planner.command import run
 
 # Its times are far apart, so that a loaded machine measures the same.
 FLAKY = """
@@ -34,11 +34,11 @@ def verdict_on(slo, fault_rate=0.0, timeout=1.0):
 
 
 def sample(calls, failures=0, slow=0, seconds=0.9, late=0.0):
-    outcomes = [
+    results = [
         CallResult(0, late, seconds if n < slow else 0.01, OSError() if n < failures else 200)
         for n in range(calls)
     ]
-    return Sample(outcomes, [1] * calls)
+    return Sample(results, [1] * calls)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_interval_decides_and_else_the_prediction(fault_rate, failures, verd
 
 
 @pytest.mark.parametrize(("slow", "verdict"), [(20, "met"), (55, "unproven"), (80, "missed")])
-def test_a_percentile_is_judged_likewise(slow, verdict):
+def test_a_percentile_follows_the_same_rules(slow, verdict):
     drill = compare_with_slo(verdict_on("p95=100ms"), sample(1000, slow=slow))
     assert drill.as_json()["verdicts"] == {"p95": verdict}
 
@@ -97,20 +97,18 @@ def test_the_report_says_what_missed_what_is_unproven_and_that_the_machine_was_b
 
 
 @pytest.fixture
-def drill(tmp_path):
+def drill(tmp_path, monkeypatch, capsys):
     (tmp_path / "flaky.toml").write_text(FLAKY)
-
-    def run(*arguments):
-        command = [sys.executable, "-m", "onbudget", "drill", *arguments]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-
-    return run
+    monkeypatch.chdir(tmp_path)
+    return partial(run, capsys, "drill")
 
 
 def test_a_good_ladder_measures_as_predicted_on_real_sockets(drill):
-    done = drill("flaky.toml", "--timeouts=9s,9s,9s", "--duration=1s", "--seed=1", "--json")
-    assert (done.returncode, done.stderr) == (0, "")
-    report = json.loads(done.stdout)
+    status, output = drill(
+        "flaky.toml", "--timeouts=9s,9s,9s", "--duration=1s", "--seed=1", "--json"
+    )
+    assert status == 0
+    report = json.loads(output)
     predicted, measured = report["predicted"], report["measured"]
     assert (report["calls"], predicted["success"], predicted["attempts_per_call"]) == (
         200,
@@ -123,9 +121,9 @@ def test_a_good_ladder_measures_as_predicted_on_real_sockets(drill):
 
 
 def test_a_bad_ladder_exits_1(drill):
-    done = drill("flaky.toml", "--timeouts=9s", "--duration=1s")
-    assert done.returncode == 1
-    assert done.stdout.startswith("The ladder 9 s missed success in a drill of 200 calls.")
+    status, output = drill("flaky.toml", "--timeouts=9s", "--duration=1s")
+    assert status == 1
+    assert output.startswith("The ladder 9 s missed success in a drill of 200 calls.")
 
 
 def test_a_stalled_attempt_is_hedged_on_real_sockets():
@@ -147,6 +145,6 @@ def test_a_stalled_attempt_is_hedged_on_real_sockets():
     ],
 )
 def test_bad_input_exits_2(drill, arguments, message):
-    done = drill(*arguments)
-    assert done.returncode == 2
-    assert message in done.stderr and "Traceback" not in done.stderr
+    status, output = drill(*arguments)
+    assert status == 2
+    assert message in output

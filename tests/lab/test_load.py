@@ -13,24 +13,24 @@ async def test_calls_start_when_due_however_slow_the_earlier_ones_are():
         return number
 
     ended = []
-    outcomes = await open_loop(call, steady(2, 2), ended.append)
-    assert [(o.due, o.seconds, o.result) for o in outcomes] == [
+    results = await open_loop(call, steady(2, 2), ended.append)
+    assert [(o.due, o.seconds, o.result) for o in results] == [
         (0, 10, 0),
         (0.5, 9, 1),
         (1, 8, 2),
         (1.5, 7, 3),
     ]
-    assert ended == outcomes[::-1]
+    assert ended == results[::-1]
 
 
 @pytest.mark.looptime
 async def test_a_call_that_starts_late_is_timed_from_when_it_was_due():
-    outcomes = await open_loop(lambda _: asyncio.sleep(1), [5, 2])
-    assert (outcomes[1].late, outcomes[1].seconds) == (3, 4)
+    results = await open_loop(lambda _: asyncio.sleep(1), [5, 2])
+    assert (results[1].late, results[1].seconds) == (3, 4)
 
 
 @pytest.mark.looptime
-async def test_an_error_is_an_outcome():
+async def test_an_error_is_a_result():
     async def call(number):
         return 1 / number
 

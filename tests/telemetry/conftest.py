@@ -9,7 +9,7 @@ from tests.telemetry.sdk import Sdk
 
 @pytest.fixture
 def sdk(monkeypatch):
-    """Set the providers as an app does. They can be set but once, so that is undone after."""
+    """Set the providers as an app does. They can be set only once, so the test undoes that."""
     for api, name in ((trace, "_TRACER_PROVIDER"), (metrics._internal, "_METER_PROVIDER")):
         monkeypatch.setattr(api, name, None)
         monkeypatch.setattr(api, name + "_SET_ONCE", Once())

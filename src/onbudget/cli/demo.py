@@ -1,4 +1,4 @@
-"""`onbudget demo`: the whole chain at work on two real services."""
+"""`onbudget demo`: show every mechanism at work on two real services."""
 
 import json
 import time
@@ -21,37 +21,37 @@ def demo(
     from rich.console import Console
 
     from onbudget.lab.demo import report
-    from onbudget.lab.demo.acts import ACTS, Scene, perform
+    from onbudget.lab.demo.acts import ACTS, ActResult, play_act
+    from onbudget.lab.demo.deployment import deploy_both
     from onbudget.lab.processes import run_interruptibly
     from onbudget.lab.report import progress_bar
 
-    known = [act.name for act in ACTS]
-    for name in set(names or ()) - set(known):
-        raise ConfigError(f"There is no act {name!r}. The acts are: {', '.join(known)}.")
-    acts = [act for act in ACTS if act.name in (names or known)]
+    for name in set(names or ()) - set(ACTS):
+        raise ConfigError(f"There is no act {name!r}. The acts are: {', '.join(ACTS)}.")
+    chosen = [name for name in ACTS if name in (names or ACTS)]
     began = time.monotonic()
-    scenes: dict[str, Scene] = {}
+    results: list[ActResult] = []
     console = Console(stderr=as_json, highlight=False)
 
-    def advance(title: str, share: float) -> None:
-        progress.update(bar, description=title, completed=share)
-
-    def show(name: str, scene: Scene) -> None:
-        scenes[name] = scene
-        if not as_json:
-            console.print(report.scene(name, scene))
+    async def play() -> None:
+        bar = progress.add_task("starting six servers", total=len(chosen) + 1)
+        async with deploy_both() as sides:
+            for number, name in enumerate(chosen, 1):
+                title = f"{name}, act {number} of {len(chosen)}"
+                progress.update(bar, description=title, completed=number)
+                results.append(await play_act(name, sides))
+                if not as_json:
+                    console.print(report.act(results[-1]))
 
     if not as_json:
         console.print(report.OPENING)
     with progress_bar(console) as progress:
-        bar = progress.add_task("", total=1)
-        run_interruptibly(perform(acts, advance, show))
-
+        run_interruptibly(play())
     seconds = time.monotonic() - began
-    kept = all(all(scene.promises.values()) for scene in scenes.values())
+    kept = all(all(result.promises.values()) for result in results)
     if as_json:
-        played = [{"name": name, **scene._asdict()} for name, scene in scenes.items()]
-        print(json.dumps({"kept": kept, "seconds": round(seconds, 1), "acts": played}))
+        acts = [result._asdict() for result in results]
+        print(json.dumps({"kept": kept, "seconds": round(seconds, 1), "acts": acts}))
     else:
-        console.print(report.closing(scenes, seconds), soft_wrap=True)
+        console.print(report.closing(results, seconds), soft_wrap=True)
     raise typer.Exit(0 if kept else 1)

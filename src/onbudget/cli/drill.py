@@ -22,11 +22,11 @@ def drill(
         bool, typer.Option("--hedge", help="At a rung, start the next attempt beside this one.")
     ] = False,
     rate: Annotated[float, typer.Option(help="Calls a second.")] = 200,
-    duration: Annotated[str, typer.Option(help="How long to go on starting calls.")] = "30s",
-    seed: Annotated[int | None, typer.Option(help="Deal the same faults each time.")] = None,
+    duration: Annotated[str, typer.Option(help="For how long to start calls.")] = "30s",
+    seed: Annotated[int | None, typer.Option(help="Use the same faults each time.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Run a plan through the real client against a faulty server, and hold it to the SLO."""
+    """Run a plan through the real client against a faulty server, and check it against the SLO."""
     from rich.console import Console
 
     from onbudget import planner

@@ -1,4 +1,4 @@
-"""Run a ladder through the real client against a faulty server, and judge what was measured."""
+"""Run a ladder through the real client against a faulty server, and compare it with the SLO."""
 
 import gc
 import json
@@ -12,10 +12,11 @@ from onbudget.client.httpx import AsyncClient
 from onbudget.durations import format_duration
 from onbudget.errors import ConfigError
 from onbudget.lab import faultserver
+from onbudget.lab.faultserver import headers_for
 from onbudget.lab.load import CallResult, allow_many_sockets, open_loop, percentile, steady
 from onbudget.lab.processes import Server
 from onbudget.lab.raw_client import RawClient
-from onbudget.lab.sampling import AttemptOutcomes, stratify
+from onbudget.lab.sampling import Calls, stratify
 from onbudget.planner import confidence
 from onbudget.planner.confidence import Interval
 from onbudget.planner.evaluation import Evaluation, Figures, Objective, ms
@@ -33,13 +34,13 @@ OnEnd: TypeAlias = Callable[[CallResult[int]], object] | None
 class Sample(NamedTuple):
     """For each call: how it ended, and how many of its attempts the server saw."""
 
-    outcomes: Sequence[CallResult[int]]
+    results: Sequence[CallResult[int]]
     attempts: Sequence[int]
 
 
 class Finding(NamedTuple):
-    """One figure. `verdict` is "unproven" if the prediction meets the SLO's line and the sample
-    can neither confirm nor refute that. A figure that the SLO does not name has none."""
+    """One figure. It has no verdict if the SLO does not name it. The verdict is "unproven" if the
+    prediction meets the objective, and the sample can neither confirm nor refute that."""
 
     name: str
     wanted: float | None
@@ -50,7 +51,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Drill:
-    """`lateness` is how long after it was due the load generator started a call, at p99."""
+    """`lateness` is the p99 of how late the load generator started its calls."""
 
     predicted: Evaluation
     measured: Figures
@@ -67,18 +68,18 @@ class Drill:
         return not self.missed
 
     def as_json(self) -> dict[str, Any]:
-        intervals_of: dict[str, list[float | None]] = {}
+        intervals: dict[str, list[float | None]] = {}
         for name, _, _, (_, *bounds), _ in self.findings:
             if name in ("success", "attempts_per_call"):
-                intervals_of[name] = [round(bound, 6) for bound in bounds]
+                intervals[name] = [round(bound, 6) for bound in bounds]
             elif name != "budget":
-                intervals_of[f"{name}_ms"] = [ms(b) if b < math.inf else None for b in bounds]
+                intervals[f"{name}_ms"] = [ms(b) if b < math.inf else None for b in bounds]
         return {
             "passed": self.passed,
             "predicted": self.predicted.as_json(),
             "measured": self.measured.as_json(),
             "confidence": confidence.CONFIDENCE,
-            "intervals": intervals_of,
+            "intervals": intervals,
             "verdicts": {each.name: each.verdict for each in self.findings if each.verdict},
             "calls": self.calls,
             "lateness_ms": ms(self.lateness),
@@ -105,80 +106,68 @@ async def run_drill(
     on_end: OnEnd = None,
 ) -> Drill:
     policy = predicted.policy
-    hands = stratify(
-        scenario, count_calls(rate, duration), policy.max_attempts, random.Random(seed)
-    )
+    count = count_calls(rate, duration)
+    calls = stratify(scenario, count, policy.max_attempts, random.Random(seed))
     async with AsyncClient(policy=policy, trust_env=False) as client:
 
         async def get(url: str, headers: dict[str, str]) -> int:
             return int((await client.get(url, headers=headers)).status_code)
 
-        return compare_with_slo(predicted, await take_sample(get, hands, rate, on_end))
+        return compare_with_slo(predicted, await take_sample(get, calls, rate, on_end))
 
 
-async def take_sample(
-    get: Get, hands: Sequence[AttemptOutcomes], rate: float, on_end: OnEnd = None
-) -> Sample:
-    """Make one call for each hand, against a fault server in a process of its own."""
+async def take_sample(get: Get, calls: Calls, rate: float, on_end: OnEnd = None) -> Sample:
+    """Make the calls against a fault server in another process."""
     allow_many_sockets()
     with Server(faultserver.__name__) as server:
-        await server.ready()
-        # The first call imports half of the HTTP library, which is no part of what is measured.
-        await open_loop(
-            lambda _: get(server.url, faultserver.announce("first", [SimulatedAttempt(0)])), [0]
-        )
-        gc.freeze()  # Nor is a collection that walks through all that this process has loaded.
+        url = (await server.ready()).url
+        # The first call imports much of the HTTP library, and that must not be measured.
+        await open_loop(lambda _: get(url, headers_for("first", [SimulatedAttempt(0)])), [0])
+        gc.freeze()  # The same goes for a garbage collection of all that this process has loaded.
         try:
-            outcomes = await open_loop(
-                lambda number: get(server.url, faultserver.announce(number, hands[number])),
-                steady(rate, len(hands) / rate),
-                on_end,
-            )
+            times = steady(rate, len(calls) / rate)
+            results = await open_loop(lambda n: get(url, headers_for(n, calls[n])), times, on_end)
         finally:
             gc.unfreeze()
-        with RawClient(server.port, timeout=60) as caller:
-            seen = json.loads((await caller.send("GET", "/")).body)
-    return Sample(outcomes, [seen.get(str(number), 0) for number in range(len(hands))])
+        with RawClient(server.port, timeout=60) as client:
+            seen = json.loads((await client.send("GET", "/")).body)
+    return Sample(results, [seen.get(str(number), 0) for number in range(len(calls))])
 
 
 def compare_with_slo(predicted: Evaluation, sample: Sample) -> Drill:
-    outcomes = sample.outcomes
-    seconds = [outcome.seconds for outcome in outcomes]
-    success = confidence.share_interval(sum(each.result == 200 for each in outcomes), len(outcomes))
+    results = sample.results
+    seconds, late = [each.seconds for each in results], [each.late for each in results]
+    success = confidence.share_interval(sum(each.result == 200 for each in results), len(results))
     times = {rank: confidence.percentile_interval(seconds, rank) for rank in predicted.percentiles}
     attempts = confidence.mean_interval(sample.attempts)
-    lines = {line.name: line for line in predicted.lines}
+    objectives = {objective.name: objective for objective in predicted.lines}
 
     figures = [("success", predicted.success, success)]
     figures += [(f"p{rank:g}", predicted.percentiles[rank], times[rank]) for rank in times]
-    if "budget" in lines:
-        # A call that is cut at its budget ends just after it, by as much as any timer is late.
-        longest, late = max(seconds), max(outcome.late for outcome in outcomes)
-        own = (longest - SLACK - late) / (1 + HEADROOMS[0])
-        figures.append(("budget", predicted.worst_case, Interval(longest, own, own)))
+    if "budget" in objectives:
+        # A call that is cut at its budget ends a little after it, because timers run late.
+        corrected = (max(seconds) - SLACK - max(late)) / (1 + HEADROOMS[0])
+        longest = Interval(max(seconds), corrected, corrected)
+        figures.append(("budget", predicted.worst_case, longest))
     figures.append(("attempts_per_call", predicted.attempts_per_call, attempts))
-    return Drill(
-        predicted,
-        Figures(success.value, attempts.value, {rank: times[rank].value for rank in times}),
-        tuple(_finding(*figure, lines.get(figure[0])) for figure in figures),
-        len(outcomes),
-        percentile([outcome.late for outcome in outcomes], 99),
-    )
+    findings = tuple(_finding(*figure, objectives.get(figure[0])) for figure in figures)
+    measured = Figures(success.value, attempts.value, {rank: times[rank].value for rank in times})
+    return Drill(predicted, measured, findings, len(results), percentile(late, 99))
 
 
-def _finding(name: str, predicted: float, measured: Interval, line: Objective | None) -> Finding:
-    """Where the interval lies on one side of the line, it decides. Otherwise the prediction does,
-    so that chance does not fail a good ladder, nor a short drill pass a bad one. But a prediction
-    that the sample refutes cannot excuse a figure that misses."""
-    if line is None:
+def _finding(name: str, predicted: float, measured: Interval, goal: Objective | None) -> Finding:
+    """If the whole interval is on one side of the objective, that decides. Otherwise the prediction
+    decides, so that chance does not fail a good ladder, and a short drill does not pass a bad one.
+    But a prediction that the sample refutes cannot excuse a figure that misses."""
+    if goal is None:
         return Finding(name, None, predicted, measured, None)
     if name == "success":
-        value, low, high = (figure >= line.wanted for figure in measured)
+        value_met, low_met, high_met = (figure >= goal.wanted for figure in measured)
         refuted = measured.high < predicted
     else:
-        value, low, high = (figure <= line.wanted for figure in measured)
+        value_met, low_met, high_met = (figure <= goal.wanted for figure in measured)
         refuted = measured.low > predicted * (1 + HEADROOMS[0]) + SLACK
-    if low and high:
-        return Finding(name, line.wanted, predicted, measured, "met")
-    excused = (low or high) and line.met and (value or not refuted)
-    return Finding(name, line.wanted, predicted, measured, "unproven" if excused else "missed")
+    if low_met and high_met:
+        return Finding(name, goal.wanted, predicted, measured, "met")
+    excused = (low_met or high_met) and goal.met and (value_met or not refuted)
+    return Finding(name, goal.wanted, predicted, measured, "unproven" if excused else "missed")

@@ -1,7 +1,7 @@
-"""A dependency that gives each attempt the fate that its call's hand holds for it.
+"""A server that gives each attempt the outcome that was chosen for it.
 
-A call carries its name and its hand in a header, so any HTTP client can be put to the test.
-A request without that header gets the number of attempts that have arrived for each name.
+A call carries its name and its outcomes in a header, so this can test any HTTP client. A request
+without that header gets the number of attempts that have arrived for each name.
 """
 
 import asyncio
@@ -13,27 +13,41 @@ from typing import cast
 import httptools
 
 from onbudget.lab.raw_client import LOOPBACK
+from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.planner.scenario import SimulatedAttempt
 
 HEADER = "Drill-Call"
 
 
-def announce(name: object, hand: Sequence[SimulatedAttempt]) -> dict[str, str]:
+def headers_for(name: object, outcomes: Sequence[SimulatedAttempt]) -> dict[str, str]:
     """The headers for every attempt of one call."""
-    return {HEADER: json.dumps([str(name), hand])}
+    return {HEADER: json.dumps([str(name), outcomes])}
 
 
-class Attempts(Counter[str]):
-    def fate(self, name: str, hand: Sequence[tuple[float, bool, int]]) -> SimulatedAttempt:
-        """Count an attempt. One beyond the hand meets the same as the last."""
+class AttemptCounter(Counter[str]):
+    def next_outcome(self, name: str, outcomes: list[tuple[float, bool, int]]) -> SimulatedAttempt:
+        """Count an attempt. If there are more attempts than outcomes, the last one repeats."""
         self[name] += 1
-        return SimulatedAttempt(*hand[min(self[name], len(hand)) - 1])
+        return SimulatedAttempt(*outcomes[min(self[name], len(outcomes)) - 1])
+
+
+async def apply_outcome(
+    outcome: SimulatedAttempt, app: App, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Apply an outcome in front of an ASGI app. After an `error`, the response is unfinished."""
+    await asyncio.sleep(outcome.seconds)
+    if outcome.status == 200 and not outcome.error:
+        return await app(scope, receive, send)
+    await send({"type": "http.response.start", "status": outcome.status, "headers": []})
+    if not outcome.error:
+        await send({"type": "http.response.body"})
+    return None
 
 
 class _Connection(asyncio.Protocol):
-    """Not an ASGI app, which could neither break a connection nor be this cheap."""
+    """An ASGI app could not reset a connection, and would use more CPU."""
 
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: AttemptCounter) -> None:
         self._attempts = attempts
         self._parser = httptools.HttpRequestParser(self)
         self._call: bytes | None = None
@@ -58,10 +72,9 @@ class _Connection(asyncio.Protocol):
         if call is None:
             self._answer(200, json.dumps(self._attempts).encode())
             return
-        fate = self._attempts.fate(*json.loads(call))
-        self._timer = asyncio.get_running_loop().call_later(
-            fate.seconds, self._transport.abort if fate.error else lambda: self._answer(fate.status)
-        )
+        seconds, error, status = self._attempts.next_outcome(*json.loads(call))
+        end = self._transport.abort if error else lambda: self._answer(status)
+        self._timer = asyncio.get_running_loop().call_later(seconds, end)
 
     def _answer(self, status: int, body: bytes = b"") -> None:
         head = b"HTTP/1.1 %d \r\ncontent-length: %d\r\n\r\n" % (status, len(body))
@@ -69,7 +82,7 @@ class _Connection(asyncio.Protocol):
 
 
 async def _serve() -> None:
-    attempts = Attempts()
+    attempts = AttemptCounter()
     loop = asyncio.get_running_loop()
     server = await loop.create_server(lambda: _Connection(attempts), LOOPBACK, 0, backlog=4096)
     print(f"Serving faults on http://{LOOPBACK}:{server.sockets[0].getsockname()[1]}", flush=True)

@@ -1,4 +1,4 @@
-"""Open-loop load: calls start when they are due, however the earlier ones are faring.
+"""Open-loop load: calls start when they are due, even if earlier calls have not ended.
 
 A generator that waits for answers slows down with the system that it measures, and so never sees
 the queue that real callers would.
@@ -19,18 +19,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class CallResult(Generic[T]):
-    """One call.
-
-    Args:
-        due: When it was due, in seconds from the start of the load.
-        late: How long after that it started. Much of this means a starved generator.
-        seconds: From when it was due until it ended.
-        result: What it returned or raised.
-    """
-
-    due: float
-    late: float
-    seconds: float
+    due: float  # Seconds from the start of the load.
+    late: float  # How long after that it started. It is large if the generator is short of CPU.
+    seconds: float  # From when it was due until it ended.
     result: T | Exception
 
 
@@ -40,7 +31,7 @@ def steady(rate: float, duration: float) -> Iterator[float]:
 
 
 def poisson(rate: float, duration: float, rng: random.Random) -> Iterator[float]:
-    """Arrivals of callers who know nothing of each other."""
+    """Arrivals of independent callers."""
     due = 0.0
     while (due := due + rng.expovariate(rate)) < duration:
         yield due
@@ -51,33 +42,33 @@ async def open_loop(
     arrivals: Iterable[float],
     on_end: Callable[[CallResult[T]], object] | None = None,
 ) -> list[CallResult[T]]:
-    """Start `call(0)`, `call(1)` and so on at `arrivals`. The outcomes come in that order."""
+    """Start `call(0)`, `call(1)` and so on at `arrivals`. The results come in that order."""
     now = clock()
     start = now()
-    outcomes: dict[int, CallResult[T]] = {}
+    results: dict[int, CallResult[T]] = {}
 
     async def timed(number: int, due: float) -> None:
         late = now() - start - due
         try:
             result: T | Exception = await call(number)
         except Exception as error:
-            # Its frames would keep a whole request alive for the rest of the run.
+            # Its traceback would keep a whole request alive for the rest of the run.
             error.__cause__ = error.__context__ = None
             result = error.with_traceback(None)
-        outcomes[number] = CallResult(due, late, now() - start - due, result)
+        results[number] = CallResult(due, late, now() - start - due, result)
         if on_end is not None:
-            on_end(outcomes[number])
+            on_end(results[number])
 
     async with asyncio.TaskGroup() as calls:
         for number, due in enumerate(arrivals):
             if (wait := start + due - now()) > 0:
                 await asyncio.sleep(wait)
             calls.create_task(timed(number, due))
-    return [outcomes[number] for number in range(len(outcomes))]
+    return [results[number] for number in range(len(results))]
 
 
 def percentile(values: Iterable[float], rank: float) -> float:
-    """Nearest-rank, as the planner counts."""
+    """The nearest-rank percentile, as in the planner."""
     ordered = sorted(values)
     return ordered[max(math.ceil(len(ordered) * rank / 100 - 1e-9), 1) - 1]
 

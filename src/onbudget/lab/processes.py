@@ -1,4 +1,4 @@
-"""Servers in processes of their own, which never outlive the process that started them."""
+"""Run servers in child processes that always end when their parent does."""
 
 import asyncio
 import os
@@ -43,7 +43,7 @@ class Server:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            start_new_session=True,  # Ctrl+C is for the parent, which then ends us.
+            start_new_session=True,  # Ctrl+C goes to the parent, which then ends the child.
         )
 
     @property
@@ -60,7 +60,7 @@ class Server:
             if ended:
                 break
             await asyncio.sleep(0.02)
-        raise ChildProcessError(f"A server did not start. It said:\n{log}")
+        raise ChildProcessError(f"A server did not start. Its output was:\n{log}")
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -79,10 +79,8 @@ class Server:
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, but every signal to stop cancels the work, so that its clean-up runs.
-
-    That holds for a second Ctrl+C too. The signal then becomes the usual exit status.
-    """
+    """Like `asyncio.run`, but every stop signal cancels the work, so that its clean-up runs.
+    That includes a second Ctrl+C. The process then exits with the signal's usual status."""
     received = []
 
     async def main() -> T:
@@ -92,7 +90,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
             received.append(number)
             task.cancel()
 
-        with suppress(NotImplementedError, AttributeError):  # Windows has only its Ctrl+C.
+        with suppress(NotImplementedError, AttributeError):  # Windows has only Ctrl+C.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
         return await task
@@ -103,7 +101,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
         sys.exit(128 + (received or [signal.SIGINT])[0])
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     os.read(0, 1)  # The pipe closes when the parent ends, even by kill -9.
     _kill_with_workers(os.getpid())
 
@@ -116,6 +114,6 @@ def _kill_with_workers(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,12 +1,10 @@
-"""A bare HTTP/1.1 caller for loopback: cheap enough to overload a server from one core."""
+"""A minimal HTTP/1.1 client for loopback. It is fast enough to overload a server from one core."""
 
 import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple, Self, cast
 
 import httptools
-
-from onbudget.deadlines.timers import loop_timers
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,13 +18,11 @@ class Reply(NamedTuple):
 
 
 class RawClient:
-    """Sends each request once, and hangs up on one that has no answer after `give_up` seconds.
-
-    It opens as many connections as there are requests in flight.
-    """
+    """Sends each request once, and closes its connection if there is no answer within `timeout`.
+    It opens as many connections as there are requests in flight."""
 
     def __init__(self, port: int, *, timeout: float, keep_alive: bool = True) -> None:
-        self._port, self._give_up, self._keep_alive = port, timeout, keep_alive
+        self._port, self._timeout, self._keep_alive = port, timeout, keep_alive
         self._idle: list[_Connection] = []
 
     async def send(
@@ -36,23 +32,19 @@ class RawClient:
         body: bytes = b"",
         headers: Mapping[str, str] | None = None,
     ) -> Reply:
-        """Raises `TimeoutError` if it gave up, and another `OSError` if the connection failed."""
+        """Raises `TimeoutError`, or another `OSError` if the connection fails."""
         lines = [f"{method} {path} HTTP/1.1", f"Host: {LOOPBACK}", f"Content-Length: {len(body)}"]
         lines += [f"{name}: {value}" for name, value in (headers or {}).items()]
         lines += [] if self._keep_alive else ["Connection: close"]
-        timers = loop_timers()
-        end = timers.clock() + self._give_up
         while self._idle and self._idle[-1].transport.is_closing():
             self._idle.pop()
-        connection = self._idle.pop() if self._idle else await self._dial()
-        alarm = timers.schedule(end, lambda: connection.fail(TimeoutError("gave up")))
-        try:
-            reply = await connection.ask("\r\n".join([*lines, "", ""]).encode() + body)
-        except BaseException:
-            connection.transport.abort()
-            raise
-        finally:
-            timers.cancel(alarm)
+        async with asyncio.timeout(self._timeout):
+            connection = self._idle.pop() if self._idle else await self._connect()
+            try:
+                reply = await connection.request("\r\n".join([*lines, "", ""]).encode() + body)
+            except BaseException:
+                connection.transport.abort()
+                raise
         if self._keep_alive:
             self._idle.append(connection)
         else:
@@ -60,23 +52,19 @@ class RawClient:
         return reply
 
     async def open(self, connections: int) -> None:
-        """Dial ahead of the load."""
-        self._idle += [await self._dial() for _ in range(connections)]
+        """Open connections before the load starts."""
+        self._idle += [await self._connect() for _ in range(connections)]
 
-    async def _dial(self) -> "_Connection":
-        async with asyncio.timeout(self._give_up):
-            loop = asyncio.get_running_loop()
-            return (await loop.create_connection(_Connection, LOOPBACK, self._port))[1]
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().transport.abort()
+    async def _connect(self) -> "_Connection":
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(_Connection, LOOPBACK, self._port))[1]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        while self._idle:
+            self._idle.pop().transport.abort()
 
 
 class _Connection(asyncio.Protocol):
@@ -88,20 +76,17 @@ class _Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self._parser = httptools.HttpResponseParser(self)
 
-    def ask(self, request: bytes) -> asyncio.Future[Reply]:
+    def request(self, request: bytes) -> asyncio.Future[Reply]:
         self._reply = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         return self._reply
-
-    def fail(self, error: OSError) -> None:
-        if self._reply is not None and not self._reply.done():
-            self._reply.set_exception(error)
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.fail(ConnectionResetError("the connection closed with no answer"))
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_exception(ConnectionResetError("the connection closed with no answer"))
 
     def on_message_begin(self) -> None:
         self._headers: dict[bytes, bytes] = {}

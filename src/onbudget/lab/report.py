@@ -1,4 +1,4 @@
-"""Lay a drill out for a terminal."""
+"""Show a drill in a terminal."""
 
 import math
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ from onbudget.planner.slo import percent
 from onbudget.terminal import table
 
 BUSY = 0.02
-"""A load generator that runs this late is short of CPU, and so is the client beside it."""
+"""A load generator that runs this late is short of CPU, and so is the client in its process."""
 
 _STYLES = {"met": "green", "unproven": "yellow", "missed": "bold red"}
 
 
 def progress_bar(console: Console) -> Progress:
-    """It shows only on a terminal, and redraws seldom: it shares a core with what is measured."""
+    """It shows only on a terminal. It is redrawn rarely, to leave the CPU to what is measured."""
     return Progress(
         BarColumn(30),
         TimeElapsedColumn(),
@@ -47,8 +47,8 @@ def sections(drill: Drill) -> Iterator[RenderableType]:
     )
     if any(finding.verdict == "unproven" for finding in drill.findings):
         yield Text(
-            "Unproven: the prediction meets the line, and the interval lies across it.\n"
-            "That is no miss. A longer --duration narrows the interval."
+            "Unproven: the prediction meets the SLO, but a part of the interval does not.\n"
+            "That is not a miss. A longer --duration narrows the interval."
         )
     if drill.lateness > BUSY:
         yield Text(

@@ -1,1 +1,1 @@
-"""`onbudget demo`. `orders.py` and `inventory.py` are the example to copy; the rest stages them."""
+"""`onbudget demo`. `orders.py` and `inventory.py` are the example to copy; the rest runs them."""

@@ -1,46 +1,36 @@
-"""One side of the demo: inventory, two instances of orders, and a load balancer before them."""
+"""One side of the demo: inventory, two instances of orders, and a load balancer in front."""
 
 import asyncio
 import itertools
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from onbudget.lab.load import allow_many_sockets
 from onbudget.lab.processes import Server
 from onbudget.lab.raw_client import RawClient
 from onbudget.lab.sampling import AttemptOutcomes
 from onbudget.middleware.ratelimit.shared_buckets import table_file
 from onbudget.middleware.storage.folders import app_folder
 
-PATIENCE = 1.0
-"""How long a customer waits for an answer."""
+CUSTOMER_TIMEOUT = 1.0
 CHECK_EVERY = 0.4
 DRAIN_DELAY = 0.8
-"""Long enough for the balancer's next check to find that an instance is going."""
+"""Long enough for the balancer's next check to see that an instance is stopping."""
 
-_PLAIN = ("uvicorn", "--no-access-log", "--port=0")
-_SERVE = ("onbudget", "serve", "--port=0")
-_COMMANDS = {
-    "plain": (
-        (*_PLAIN, "--factory", f"{__package__}.network:plain"),
-        (*_PLAIN, f"{__package__}.plain:orders"),
-    ),
-    "onbudget": (
-        (*_SERVE, "--factory", f"{__package__}.network:guarded"),
-        (*_SERVE, f"{__package__}.orders:app"),
-    ),
-}
+_SERVERS = {"plain": ("uvicorn", "--no-access-log"), "onbudget": ("onbudget", "serve")}
+_ORDERS = {"plain": "plain:orders", "onbudget": "orders:app"}
 
 
 class Deployment:
-    """Its processes keep their state in `folder`."""
+    """`side` is "plain" or "onbudget". Its processes keep their state in `folder`."""
 
     def __init__(self, side: str, folder: str) -> None:
-        self._inventory_command, self._orders_command = _COMMANDS[side]
-        self._folder, self._stack = folder, ExitStack()
-        # A server that is killed cannot remove its rate limit, which lives outside the folder.
+        self._side, self._folder, self._stack = side, folder, ExitStack()
+        # A server that is killed cannot remove its rate limit, whose file is outside the folder.
         self.limits = table_file(app_folder(Path(folder, "onbudget"), "orders"))
         self._stack.callback(self.limits.unlink, missing_ok=True)
         self._instances: dict[Server, RawClient] = {}
@@ -48,35 +38,36 @@ class Deployment:
         self._turns = itertools.count()
 
     async def start(self) -> None:
-        self._inventory = await self._launch(self._inventory_command).ready()
+        self._inventory = await self._launch(f"network:{self._side}_inventory", "--factory").ready()
         await self._add_instances()
 
     def close(self) -> None:
         self._stack.close()
 
-    def _launch(self, command: Sequence[str], **env: str) -> Server:
+    def _launch(self, app: str, *options: str, **env: str) -> Server:
         env |= {"XDG_STATE_HOME": self._folder, "ONBUDGET_DRAIN_DELAY": f"{DRAIN_DELAY}s"}
+        command = (*_SERVERS[self._side], f"{__package__}.{app}", "--port=0", *options)
         return self._stack.enter_context(Server(*command, env=env, cwd=self._folder))
 
     async def _add_instances(self) -> None:
         url = self._inventory.url
-        for server in [self._launch(self._orders_command, INVENTORY_URL=url) for _ in range(2)]:
+        for server in [self._launch(_ORDERS[self._side], INVENTORY_URL=url) for _ in range(2)]:
             await server.ready()
-            # The first order loads half of the HTTP library, so it is not left to a customer.
-            with RawClient(server.port, timeout=30) as caller:
-                await caller.send("POST", "/orders", _order(f"first-{server.port}", []))
-            caller = self._stack.enter_context(RawClient(server.port, timeout=PATIENCE))
-            self._instances[server] = caller
+            # The first order imports much of the HTTP library, so a customer must not wait for it.
+            with RawClient(server.port, timeout=30) as client:
+                await client.send("POST", "/orders", order_body(f"first-{server.port}"))
+            client = self._stack.enter_context(RawClient(server.port, timeout=CUSTOMER_TIMEOUT))
+            self._instances[server] = client
             self._in_service.append(server)
 
-    async def order(self, name: str, faults: AttemptOutcomes) -> int:
-        """The balancer takes the instances in turn, and sends nothing twice."""
-        server = self._in_service[next(self._turns) % len(self._in_service)]
-        return (await self._instances[server].send("POST", "/orders", _order(name, faults))).status
+    async def order(self, name: str, faults: AttemptOutcomes | None) -> int:
+        """The balancer uses the instances in turn, and sends nothing twice."""
+        client = self._instances[self._in_service[next(self._turns) % len(self._in_service)]]
+        return (await client.send("POST", "/orders", order_body(name, faults))).status
 
-    def direct(self, patience: float) -> RawClient:
-        """A way past the balancer, to one instance."""
-        return self._stack.enter_context(RawClient(self._in_service[0].port, timeout=patience))
+    def direct_client(self, timeout: float) -> RawClient:
+        """A client for one instance, without the balancer."""
+        return self._stack.enter_context(RawClient(self._in_service[0].port, timeout=timeout))
 
     async def restart(self) -> None:
         """Start two new instances, and then stop the old ones in turn."""
@@ -84,22 +75,31 @@ class Deployment:
         await self._add_instances()
         for server in old:
             server.terminate()
-            await self._watch(server)
+            # On average, a signal comes half way between two of the balancer's checks.
+            await asyncio.sleep(CHECK_EVERY / 2)
+            with suppress(OSError):
+                while (await self._instances[server].send("GET", "/readyz")).status == 200:
+                    await asyncio.sleep(CHECK_EVERY)
+            self._in_service.remove(server)
         for server in old:
             await server.ended()
 
-    async def _watch(self, server: Server) -> None:
-        """The signal falls half way between two of the balancer's checks, as it does on average."""
-        await asyncio.sleep(CHECK_EVERY / 2)
-        with suppress(OSError):
-            while (await self._instances[server].send("GET", "/readyz")).status == 200:
-                await asyncio.sleep(CHECK_EVERY)
-        self._in_service.remove(server)
-
-    async def ledger(self) -> Any:
-        with RawClient(self._inventory.port, timeout=60) as caller:
-            return json.loads((await caller.send("GET", "/ledger")).body)
+    async def inventory_records(self) -> Any:
+        with RawClient(self._inventory.port, timeout=60) as client:
+            return json.loads((await client.send("GET", "/records")).body)
 
 
-def _order(name: str, faults: AttemptOutcomes) -> bytes:
+def order_body(name: str, faults: AttemptOutcomes | None = None) -> bytes:
     return json.dumps({"id": name, "faults": faults or [(0, False, 200)]}).encode()
+
+
+Sides: TypeAlias = dict[str, Deployment]
+
+
+@asynccontextmanager
+async def deploy_both() -> AsyncIterator[Sides]:
+    allow_many_sockets()
+    with tempfile.TemporaryDirectory(prefix="onbudget-demo-") as folder, ExitStack() as stack:
+        sides = {side: stack.enter_context(closing(Deployment(side, folder))) for side in _SERVERS}
+        await asyncio.gather(*(side.start() for side in sides.values()))
+        yield sides

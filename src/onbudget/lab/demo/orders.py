@@ -18,7 +18,7 @@ inventory = onbudget.AsyncClient(
 
 
 async def create_order(request: Request) -> JSONResponse:
-    # A timeout, a broken connection or an open breaker becomes 504, 502 or 503 by itself.
+    # A timeout, a broken connection or an open breaker becomes 504, 502 or 503 automatically.
     reply = await inventory.post("/reservations", json=await request.json())
     if reply.is_error:
         return JSONResponse({"error": "The stock could not be reserved."}, 502)
@@ -26,7 +26,7 @@ async def create_order(request: Request) -> JSONResponse:
 
 
 async def quote(request: Request) -> JSONResponse:
-    return JSONResponse({"price": shop.work_out_price()})
+    return JSONResponse({"price": shop.compute_price()})
 
 
 app = Starlette(routes=[Route("/orders", create_order, methods=["POST"]), Route("/quote", quote)])

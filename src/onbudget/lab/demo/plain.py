@@ -33,7 +33,7 @@ async def create_order(request: Request) -> JSONResponse:
 
 
 async def quote(request: Request) -> JSONResponse:
-    return JSONResponse({"price": shop.work_out_price()})
+    return JSONResponse({"price": shop.compute_price()})
 
 
 async def ready(request: Request) -> JSONResponse:

@@ -1,6 +1,6 @@
-"""Lay the demo out for a terminal of 80 columns."""
+"""Show the demo in a terminal of 80 columns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onbudget.durations import format_duration
-from onbudget.lab.demo.acts import Scene
+from onbudget.lab.demo.acts import ActResult
 
 OPENING = Text.assemble(
     ("An order service calls inventory, over real sockets. ", "bold"),
@@ -43,42 +43,35 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "timeouts_ms": ("timeouts, ms", lambda rungs: ", ".join(map(str, rungs))),
     "missed": ("SLO", lambda lines: f"misses {', '.join(lines)}" if lines else "met"),
 }
-_HARM = ("lost", "reserved_twice", "missed")
+_BAD_UNLESS_ZERO = ("lost", "reserved_twice", "missed")
 
 
-def scene(name: str, shown: Scene) -> RenderableType:
-    keys = [key for key in _COLUMNS if all(key in row for row in shown.figures.values())]
+def act(result: ActResult) -> RenderableType:
+    keys = [key for key in _COLUMNS if all(key in row for row in result.figures.values())]
     figures = Table(box=None, pad_edge=False, header_style="dim")
     figures.add_column(min_width=8)
     for key in keys:
         figures.add_column(_COLUMNS[key][0], justify="right", min_width=6)
-    for (side, row), style in zip(shown.figures.items(), ("", "bold"), strict=True):
+    for (side, row), style in zip(result.figures.items(), ("", "bold"), strict=True):
         cells = [
-            Text(_COLUMNS[key][1](row[key]), "red" if key in _HARM and row[key] else "")
+            Text(_COLUMNS[key][1](row[key]), "red" if key in _BAD_UNLESS_ZERO and row[key] else "")
             for key in keys
         ]
         figures.add_row(side, *cells, style=style)
     promises = [
         Text(f"kept: {promise}", "green") if kept else Text(f"BROKEN: {promise}", "bold red")
-        for promise, kept in shown.promises.items()
+        for promise, kept in result.promises.items()
     ]
     heading = Table.grid()
     heading.add_column(width=10, style="bold cyan")
-    heading.add_row(name.capitalize(), Text(shown.setting))
+    heading.add_row(result.name.capitalize(), Text(result.setting))
     return Group("", heading, Padding(Group(figures, *promises), (0, 0, 0, 2), expand=False))
 
 
-def closing(scenes: Mapping[str, Scene], seconds: float) -> Text:
-    kept = [kept for each in scenes.values() for kept in each.promises.values()]
-    broken = [name for name, each in scenes.items() if not all(each.promises.values())]
-    verdict = (
-        Text(
-            f"{kept.count(False)} of {len(kept)} promises broken: {', '.join(broken)}.", "bold red"
-        )
-        if broken
-        else Text(f"All {len(kept)} promises kept, in {seconds:.0f} s.", "bold green")
-    )
-    folder = Path(__file__).parent
-    return Text.assemble(
-        "\n", verdict, f"\nThe services to copy are orders.py and inventory.py, in\n{folder}"
-    )
+def closing(results: Sequence[ActResult], seconds: float) -> Text:
+    kept = [kept for each in results for kept in each.promises.values()]
+    verdict = f"All {len(kept)} promises kept, in {seconds:.0f} s.", "bold green"
+    if broken := ", ".join(each.name for each in results if not all(each.promises.values())):
+        verdict = f"{kept.count(False)} of {len(kept)} promises broken: {broken}.", "bold red"
+    advice = f"The services to copy are orders.py and inventory.py, in\n{Path(__file__).parent}"
+    return Text.assemble("\n", verdict, "\n", advice)

@@ -1,15 +1,16 @@
-"""What stands in for the business: a database with a pool of connections, and heavy work."""
+"""Stand-ins for the business logic: a database with a pool of connections, and heavy work."""
 
 import asyncio
 import time
 
 CONNECTIONS = 10
 QUERY = 0.02
+CAPACITY = CONNECTIONS / QUERY
 PRICING = 0.01
 
 _pool = asyncio.Semaphore(CONNECTIONS)
 reservations: list[str] = []
-"""The order behind each reservation. The demo looks here for any that was made twice."""
+"""The order of each reservation. The demo looks here for orders that were reserved twice."""
 
 
 async def reserve(order: str) -> int:
@@ -20,7 +21,7 @@ async def reserve(order: str) -> int:
     return number
 
 
-def work_out_price() -> int:
-    """Holds its process as computing would, but for the same time on every machine."""
+def compute_price() -> int:
+    """Block the process as a computation would, but for the same time on every machine."""
     time.sleep(PRICING)
     return 1999
