@@ -62,6 +62,7 @@ def django_asgi():
 
     async def view(request, name):
         if name in ("slow", "endless"):
+            print("The view of", name, "has started", flush=True)
             await asyncio.sleep(30)
         return JsonResponse(answer(name))
 

@@ -163,6 +163,8 @@ def test_under_serve(serve, name):
         if name == "django_asgi":  # Django itself cancels the view of a caller that leaves.
             with socket.create_connection(("127.0.0.1", server.port)) as caller:
                 caller.sendall(b"GET /endless HTTP/1.1\r\nHost: shop\r\n\r\n")
+                # If the caller leaves before this, Django may let the view run to its end.
+                server.says("The view of endless has started")
             paths += ("/endless",)
 
         def report():
