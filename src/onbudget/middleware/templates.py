@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onbudget.middleware.asgi import Scope
-from onbudget.middleware.frameworks import layers
+from onbudget.middleware.frameworks import all_layers, layers
 from onbudget.middleware.paths import strip_root
 
 _REST = "/{path}"
@@ -39,11 +39,12 @@ def _starlette_route(scope: Scope) -> str | None:
     for route in (getattr(included, "starlette_route", None) or included, scope.get("route")):
         if getattr(route, "endpoint", None) is endpoint:
             return getattr(route, "path_format", None)
-    # FastAPI does not record a plain Starlette route, such as its own /docs.
-    path = strip_root(scope)
-    for route in getattr(scope.get("app"), "routes", ()):
-        if getattr(route, "endpoint", None) is endpoint and route.path_regex.match(path):
-            return str(route.path_format)
+    # FastAPI and older versions of Starlette do not record a plain route, such as /docs.
+    path = strip_root(scope) or "/"
+    for layer in all_layers(scope.get("router")):
+        for route in getattr(layer, "routes", ()):
+            if getattr(route, "endpoint", None) is endpoint and route.path_regex.match(path):
+                return str(route.path_format)
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.routing import Router
 
-from onbudget.errors import DeadlineExceeded
+from onbudget.errors import DeadlineExceeded, stopped_waiting
 from onbudget.middleware import frameworks
 from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.middleware.budget.handler_task import HandlerTask, send_empty_response
@@ -43,6 +43,8 @@ class CancelPoint:
             cancellation = error
         except Exception as error:
             report_uncaught(error)
+            # Further out, `BaseHTTPMiddleware` of Starlette 0.x erases the error's context.
+            budget.deadline.wait_abandoned |= stopped_waiting(error)
             raise
         finally:
             budget.handler = None  # Only the middlewares' clean-up is left to run.
