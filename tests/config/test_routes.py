@@ -7,8 +7,7 @@ from starlette import convertors
 from starlette.routing import compile_path
 
 from onbudget import ConfigError
-from onbudget.config.routes import RouteTable
-from onbudget.config.settings import RouteSettings
+from onbudget.config.settings import RouteSettings, RouteTable
 
 SEGMENTS = ["a.b", "{a}", "{b}", "{c:path}", "{d:path}", "{e:int}", "{f}.{g}", "{h:slug}", "{i:x}"]
 SEGMENTS += ["{1}", "{é}", "{"]

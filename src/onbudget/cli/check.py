@@ -14,10 +14,9 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check that attempts and backoffs fit their budgets, and draw them as a timeline."""
-    from onbudget.config import check_report
-    from onbudget.config.check import check_config
+    from onbudget.config.check import check_config, for_terminal
     from onbudget.config.loading import check_consistency, parse
-    from onbudget.config.toml_file import read_toml
+    from onbudget.config.schema import read_toml
     from onbudget.terminal import show
 
     config = parse(read_toml(file), str(file))
@@ -26,7 +25,7 @@ def check(
     if ok:
         check_consistency(config)  # A file that would not load must not pass.
     if as_json:
-        print(json.dumps({"ok": ok, "sections": list(map(check_report.as_json, sections))}))
+        print(json.dumps({"ok": ok, "sections": [section.as_json() for section in sections]}))
     else:
-        show(check_report.for_terminal(sections))
+        show(for_terminal(sections))
     raise typer.Exit(0 if ok else 1)

@@ -1,9 +1,12 @@
 """`onbudget check`: do the calls fit in the budgets, and do the budgets suit the server?"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.text import Text
 
 from onbudget.client.pool_settings import Pool
 from onbudget.config import timing
@@ -12,10 +15,13 @@ from onbudget.config.settings import ServerSettings
 from onbudget.durations import format_duration
 from onbudget.retries import quota
 from onbudget.retries.policy import Policy
+from onbudget.terminal import table
 
 Level = Literal["ok", "warning", "fail"]
 _SERVER = "[server]"
 _FIRST_NOT_DRAWN = "attempt 9"
+_WIDTH = 48
+_STYLES = {"ok": "green", "warning": "yellow", "fail": "bold red"}
 
 
 class Finding(NamedTuple):
@@ -31,6 +37,20 @@ class Section(NamedTuple):
     findings: list[Finding]
     budget: float
     timeline: tuple[timing.Period, ...] = ()
+
+    def as_json(self) -> dict[str, Any]:
+        def ms(seconds: float) -> float | None:
+            return round(seconds * 1000, 3) if seconds < math.inf else None
+
+        return {
+            "place": self.place,
+            "findings": [finding._asdict() for finding in self.findings],
+            "budget_ms": ms(self.budget),
+            "timeline": [
+                {"name": name, "start_ms": ms(start), "end_ms": ms(end)}
+                for name, start, end in self.timeline
+            ],
+        }
 
 
 def check_config(config: Config) -> Iterator[Section]:
@@ -145,3 +165,40 @@ def _load(policy: Policy, budget: float, rate: float | None) -> Finding:
     limited = f"the quota holds that to {usual:g} a call, and to about one in an outage"
     spent = f"Once {quota.MAXIMUM:g} saved retries are spent"
     return Finding("ok", "load", f"{worst}. {spent}, {limited}.")
+
+
+def for_terminal(sections: Sequence[Section]) -> Iterator[RenderableType]:
+    for section in sections:
+        rows = [(Text(level, _STYLES[level]), message) for level, _, message in section.findings]
+        yield Group(Text(section.place, "bold"), *_timeline(section), table(["", ""], rows))
+    if len(sections) == 1:
+        yield Text("The file names no dependency, so there are no calls to check.", "yellow")
+    levels: list[str] = [finding.level for section in sections for finding in section.findings]
+    counts = [
+        f"{count} {noun}{'s' * (count > 1)}"
+        for level, noun in (("fail", "failure"), ("warning", "warning"))
+        if (count := levels.count(level))
+    ]
+    verdict, style = ("do not add up", "red") if "fail" in levels else ("add up", "green")
+    summary = f" ({', '.join(counts)})" if counts else ""
+    yield Text(f"The budgets {verdict}{summary}.", f"bold {style}")
+
+
+def _timeline(section: Section) -> Iterator[Text]:
+    """Attempts are `#`, pauses `.`, the budget `=`, and time after the budget is `x`."""
+    bounded = section.budget < math.inf
+    bars = [("budget", 0.0, section.budget)] if bounded else []
+    bars += section.timeline
+    if not section.timeline or not (length := max(end for _, _, end in bars)):
+        return
+    budget_ends = round(section.budget / length * _WIDTH) if bounded else _WIDTH
+    for name, start, end in bars:
+        first = min(round(start / length * _WIDTH), _WIDTH - 1)
+        cells = range(first, max(round(end / length * _WIDTH), first + 1))
+        mark = {"budget": "=", "backoff": "."}.get(name, "#")
+        over = sum(cell >= budget_ends for cell in cells) if end > section.budget else 0
+        yield Text.assemble(
+            f"  {name:<10}|{' ' * first}{mark * (len(cells) - over)}",
+            ("x" * over, "red"),
+            f"{' ' * (_WIDTH - cells.stop)}| {format_duration(end - start)}",
+        )

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import urlsplit
 
 from onbudget.client.pool_settings import Pool
-from onbudget.config.routes import RouteTable
-from onbudget.config.schema import build, check_keys, convert, keys_of
-from onbudget.config.settings import RouteSettings, ServerSettings
+from onbudget.config.schema import build, check_keys, convert, keys_of, read_toml
+from onbudget.config.settings import RouteSettings, RouteTable, ServerSettings
 from onbudget.config.timing import most_slow_attempts
-from onbudget.config.toml_file import read_toml
 from onbudget.durations import Seconds, format_duration
 from onbudget.errors import ConfigError
 from onbudget.retries.policy import Policy
@@ -142,15 +140,12 @@ def _dependency(table: Mapping[str, Any], place: str) -> DependencySettings:
 
 def _apply_environment(server: dict[str, Any], dependencies: Mapping[str, dict[str, Any]]) -> None:
     """Put variables such as `ONBUDGET_BUDGET` or `ONBUDGET_DEPENDENCIES_X_URL` in the tables."""
-    targets = {
-        _variable(*section, key): (table, key, hint)
-        for section, table, keys in [
-            ((), server, keys_of(ServerSettings)),
-            (("server",), server, keys_of(ServerSettings)),
-            *((("dependencies", name), t, _DEPENDENCY_KEYS) for name, t in dependencies.items()),
-        ]
-        for key, hint in keys.items()
-    }
+    targets = {}
+    for key, hint in keys_of(ServerSettings).items():
+        targets[_variable(key)] = targets[_variable("server", key)] = server, key, hint
+    for name, table in dependencies.items():
+        for key, hint in _DEPENDENCY_KEYS.items():
+            targets[_variable("dependencies", name, key)] = table, key, hint
     for variable, text in os.environ.items():
         if not variable.startswith(_PREFIX):
             continue

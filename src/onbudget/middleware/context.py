@@ -1,6 +1,6 @@
 """What the layers share about one request."""
 
-from onbudget.config.routes import Route
+from onbudget.config.settings import Route
 from onbudget.deadlines.timers import loop_timers
 from onbudget.middleware.budget.state import BudgetState
 from onbudget.middleware.cors import Cors

@@ -5,9 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict, Unpack
 
-from onbudget.config.routes import UNLISTED, RouteTable
 from onbudget.config.schema import build, keys_of
-from onbudget.config.settings import RequestSettings, RouteSettings
+from onbudget.config.settings import UNLISTED, RequestSettings, RouteSettings, RouteTable
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
 from onbudget.middleware.app_stores import AppStores

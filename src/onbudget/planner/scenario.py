@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, NamedTuple, TypeAlias
 
-from onbudget.config.schema import check_keys
-from onbudget.config.toml_file import read_toml
+from onbudget.config.schema import check_keys, read_toml
 from onbudget.errors import ConfigError
 from onbudget.planner.slo import Slo, build_slo, read_share, read_time
 
