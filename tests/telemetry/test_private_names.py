@@ -10,12 +10,12 @@ import pytest
 from opentelemetry import context, metrics, trace
 
 import onbudget
-from onbudget.telemetry import instrumentations, providers
+from onbudget.telemetry import instrumentations
 
 
 @pytest.fixture(autouse=True)
 def warn_again():
-    providers._warn.cache_clear()
+    instrumentations._warn.cache_clear()
 
 
 def call():
@@ -45,13 +45,13 @@ def test_the_public_getters_take_over_from_the_private_providers(sdk, monkeypatc
     assert caplog.text.count("has no _METER_PROVIDER") == 1
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)
     monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", None)
-    assert not providers.has_provider()
+    assert not instrumentations.has_provider()
 
 
 def test_a_module_that_is_still_being_imported_has_no_provider(monkeypatch, caplog):
     for name in ("trace", "metrics"):
         monkeypatch.setitem(sys.modules, f"opentelemetry.{name}", SimpleNamespace())
-    assert not providers.has_provider() and not caplog.records
+    assert not instrumentations.has_provider() and not caplog.records
 
 
 @pytest.mark.parametrize("kind", ["", "_HTTP"])

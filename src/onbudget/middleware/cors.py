@@ -18,8 +18,7 @@ from onbudget.deadlines.timers import clock
 from onbudget.middleware import frameworks
 from onbudget.middleware.asgi import App, HeaderField, Message, Scope, Send, has_body, header
 from onbudget.middleware.paths import strip_root
-from onbudget.telemetry.instrumentations import suppressing
-from onbudget.telemetry.providers import has_provider
+from onbudget.telemetry.instrumentations import has_provider, suppressing
 
 MAX_ENTRIES = 1024
 MAX_AGE = 60.0

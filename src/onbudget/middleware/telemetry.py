@@ -20,8 +20,7 @@ from onbudget.middleware.storage.folders import make_private, store_root
 from onbudget.middleware.storage.sharing import Shared, announce
 from onbudget.middleware.templates import route_template
 from onbudget.telemetry import instrumentations, logs, metrics, propagation
-from onbudget.telemetry.instrumentations import FASTAPI_RECORD
-from onbudget.telemetry.providers import has_provider, tracer_provider
+from onbudget.telemetry.instrumentations import FASTAPI_RECORD, has_provider, tracer_provider
 
 if TYPE_CHECKING:
     from onbudget.telemetry.prometheus import WorkerMetrics

@@ -11,7 +11,7 @@ from onbudget.retries.hooks import UserHook
 from onbudget.retries.messages import describe_failure
 from onbudget.retries.operation import Operation
 from onbudget.telemetry import instrumentations, logs, metrics
-from onbudget.telemetry.providers import has_provider, tracer_provider
+from onbudget.telemetry.instrumentations import has_provider, tracer_provider
 
 R = TypeVar("R")
 

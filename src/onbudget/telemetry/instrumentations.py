@@ -1,8 +1,10 @@
-"""Share the work with the app's own instrumentation, so that nothing is reported twice.
+"""Find the app's OpenTelemetry, and share the work with it, so that nothing is reported twice.
 
 A client's instrumentation does not know about attempts: for requests and aiohttp it sees only the
 whole call. So we suppress it and report in its place. A server's instrumentation keeps working,
 and we count only the requests that it does not count.
+
+Every private name that we read from OpenTelemetry is here. A missing one logs a warning.
 """
 
 import os
@@ -12,9 +14,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from onbudget.telemetry.metrics import SERVER_DURATION
-from onbudget.telemetry.providers import has_provider, meters_with, suppression_key
+from onbudget.telemetry.logs import logger
 
+SERVER_DURATION_NAME = "http.server.request.duration"
 FASTAPI_RECORD = "fastapi.telemetry"
 """In the ASGI scope while FastAPI's own telemetry observes a request. `None` if it is excluded."""
 
@@ -24,12 +26,52 @@ _BY_US = object()
 _NOTHING = nullcontext()
 
 
+# These two run for every call and request. The public getters would import the API into programs
+# that never use it, and would read the environment each time until a provider is set.
+def tracer_provider() -> Any:
+    api = sys.modules.get("opentelemetry.trace")
+    try:
+        return api and api._TRACER_PROVIDER
+    except AttributeError:
+        return _from_public_getter(api, "get_tracer_provider", "_TRACER_PROVIDER")
+
+
+def meter_provider() -> Any:
+    api = sys.modules.get("opentelemetry.metrics")
+    try:
+        return api and api._internal._METER_PROVIDER
+    except AttributeError:
+        return _from_public_getter(api, "get_meter_provider", "_METER_PROVIDER")
+
+
+def has_provider() -> bool:
+    """Whether the app has set OpenTelemetry up, for traces or for metrics."""
+    return bool(tracer_provider() or meter_provider())
+
+
+def _from_public_getter(api: object, getter: str, missing: str) -> Any:
+    if not hasattr(api, getter):
+        return None  # The module is still being imported.
+    _warn(missing, "Telemetry still works, but each call is a little slower")
+    provider = getattr(api, getter)()
+    return None if "Proxy" in type(provider).__name__ else provider
+
+
+def suppression_key(name: str) -> str:
+    """The context key that turns instrumentations off. The API has no public name for it."""
+    if (key := getattr(sys.modules["opentelemetry.context"], name, None)) is None:
+        _warn(name, "Calls may be reported twice, or while instrumentation is suppressed")
+    return key or name
+
+
+@cache
+def _warn(name: str, effect: str) -> None:
+    logger.warning("This version of OpenTelemetry has no %s. %s. Upgrade onbudget.", name, effect)
+
+
 def is_replaced(modules: tuple[str, ...]) -> bool:
     """Whether we report in place of a client's instrumentation, which is in one of `modules`."""
-    for module in modules:
-        if module in sys.modules:
-            return has_provider()
-    return False
+    return not sys.modules.keys().isdisjoint(modules) and has_provider()
 
 
 def suppressing(needed: bool = True) -> AbstractContextManager[None]:
@@ -73,8 +115,20 @@ def uses_old_conventions() -> bool:
 
 
 def server_meters() -> set[str]:
-    """The names of the server instrumentations that are on and use the same metric as we do."""
-    return meters_with(SERVER_DURATION.name) - {"onbudget"}
+    """The names of the server instrumentations that are on and use the same metric as we do.
+    The SDK has no public list of them."""
+    provider = meter_provider()
+    try:
+        return {
+            meter.name
+            for meter in tuple(provider._meters.values())
+            for instrument in tuple(meter._instrument_id_instrument.values())
+            if instrument.name == SERVER_DURATION_NAME and meter.name != "onbudget"
+        }
+    except AttributeError as error:
+        if type(provider).__module__.startswith("opentelemetry.sdk"):
+            _warn(error.name, "Requests may be counted twice")
+        return set()
 
 
 def correct_fastapis_status(scope: Mapping[str, Any], status: int) -> None:

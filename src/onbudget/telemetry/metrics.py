@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from onbudget.telemetry.providers import meter_provider
+from onbudget.telemetry.instrumentations import SERVER_DURATION_NAME, meter_provider
 
 Labels: TypeAlias = Mapping[str, str | int]
 
@@ -20,7 +20,7 @@ class Metric(NamedTuple):
     unit: Literal["s", "ms"] = "s"
 
 
-SERVER_DURATION = Metric("http.server.request.duration", "histogram", "Requests served.")
+SERVER_DURATION = Metric(SERVER_DURATION_NAME, "histogram", "Requests served.")
 REFUSALS = Metric("onbudget.server.refusals", "counter", "Problems that we answered with.")
 BUDGET_LEFT = Metric("onbudget.server.budget_left", "histogram", "Budget left at the answer.")
 DRAINING = Metric("onbudget.server.draining", "max", "1 once the server has been told to stop.")

@@ -6,13 +6,11 @@ them up. A worker holds a numbered slot with a file lock. Its replacement contin
 """
 
 import bisect
-import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,10 +46,10 @@ class WorkerMetrics:
             if not self._slots_in_use():  # This is a new server, so it starts from zero.
                 for file in folder.glob("*.db"):
                     file.unlink()
-            for slot in itertools.count():
-                if held := _try_lock(folder / f"{slot}.seat"):
-                    self._slot = held
-                    break
+            slot = 0
+            while not (held := _try_lock(folder / f"{slot}.seat")):
+                slot += 1
+            self._slot = held
             for file in folder.glob(f"gauge_*_{slot}.db"):
                 file.unlink()
             self._values = {
@@ -66,10 +64,8 @@ class WorkerMetrics:
             series = (metric, *labels.items())
             keys = self._keys.get(series) or self._add_series(series, metric, labels)
             values = self._values[metric.kind]
-            if metric.kind in ("min", "max"):
-                values.write_value(keys[0], value, 0.0)
-                return
-            values.write_value(keys[0], values.read_value(keys[0])[0] + value, 0.0)
+            before = 0 if metric.kind in ("min", "max") else values.read_value(keys[0])[0]
+            values.write_value(keys[0], before + value, 0.0)
             if metric.kind == "histogram":
                 bucket = keys[1 + bisect.bisect_left(BUCKETS, value)]
                 values.write_value(bucket, values.read_value(bucket)[0] + 1, 0.0)
@@ -124,14 +120,11 @@ class WorkerMetrics:
         return file
 
 
-@contextmanager
-def holding_counts(folder: Path) -> Iterator[None]:
+def holding_counts(folder: Path) -> IO[bytes]:
     """Hold a slot that counts nothing, so that the next worker does not start from zero."""
     for _ in range(100):  # A worker that tests the slot locks it briefly.
         if slot := _try_lock(folder / "supervisor.seat"):
-            with slot:
-                yield
-            return
+            return slot
         time.sleep(0.002)
     raise BlockingIOError(f"another server holds {folder}")
 
