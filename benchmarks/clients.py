@@ -19,8 +19,7 @@ import onbudget
 from benchmarks.ratios import interleaved, report
 from onbudget.client.aiohttp import ClientSession
 from onbudget.client.requests import Session
-from onbudget.lab.load import allow_many_sockets
-from onbudget.lab.processes import Server
+from onbudget.lab.processes import Server, allow_many_sockets
 
 RAMP, SECONDS, ROUNDS = 0.25, 0.5, 5
 

@@ -20,9 +20,8 @@ from starlette.routing import Route
 
 import onbudget
 from onbudget.lab import faultserver
-from onbudget.lab.load import allow_many_sockets, open_loop, steady
-from onbudget.lab.processes import Server
-from onbudget.lab.raw_client import RawClient
+from onbudget.lab.load import RawClient, open_loop, steady
+from onbudget.lab.processes import Server, allow_many_sockets
 from onbudget.planner.scenario import SimulatedAttempt
 
 RATE, BEFORE, DOWN, AFTER = 200, 3, 10, 7

@@ -12,9 +12,8 @@ import random
 import time
 from collections import Counter
 
-from onbudget.lab.load import allow_many_sockets, open_loop, percentile, poisson
-from onbudget.lab.processes import Server
-from onbudget.lab.raw_client import RawClient
+from onbudget.lab.load import RawClient, open_loop, percentile, poisson
+from onbudget.lab.processes import Server, allow_many_sockets
 
 APP = "benchmarks.overload_app:app"
 GIVE_UP, BEFORE, DURING, AFTER = 0.8, 2, 6, 3

@@ -31,8 +31,8 @@ from hedge.transport import HedgedHttpxTransport
 import onbudget
 from onbudget import planner
 from onbudget.http.semantics import retried_status
-from onbudget.lab.drill import compare_with_slo, take_sample
-from onbudget.lab.sampling import stratify
+from onbudget.lab.drill import measure
+from onbudget.lab.faultserver import stratify
 from onbudget.planner.evaluation import evaluate, meets, policy_for
 from onbudget.planner.model import HEADROOMS, model_of
 
@@ -171,7 +171,7 @@ async def run(make, evaluation, attempts, rate):
             return await get(url, headers)
 
     async with client:
-        return compare_with_slo(evaluation, await take_sample(within_budget, attempts, rate))
+        return await measure(within_budget, evaluation, attempts, rate, on_end=None)
 
 
 def compare(path, rate, duration):

@@ -24,9 +24,8 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from onbudget.lab.load import allow_many_sockets, open_loop, steady
-from onbudget.lab.processes import Server, run_interruptibly
-from onbudget.lab.raw_client import RawClient
+from onbudget.lab.load import RawClient, open_loop, steady
+from onbudget.lab.processes import Server, allow_many_sockets, run_interruptibly
 from onbudget.middleware.idempotency.stores.redis_keys import LEASE
 from tests.middleware.redis_server import RedisServer
 

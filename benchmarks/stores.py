@@ -20,9 +20,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from onbudget import Middleware
-from onbudget.lab.load import open_loop, percentile, steady
+from onbudget.lab.load import RawClient, open_loop, percentile, steady
 from onbudget.lab.processes import Server, run_interruptibly
-from onbudget.lab.raw_client import RawClient
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
 from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.ratelimit.shared_buckets import shared_buckets

@@ -15,10 +15,9 @@ import pytest
 import onbudget
 from onbudget.lab.demo import acts, network
 from onbudget.lab.demo.deployment import CUSTOMER_TIMEOUT, order_body
-from onbudget.lab.drill import Sample, compare_with_slo
-from onbudget.lab.load import open_loop, steady
-from onbudget.lab.raw_client import Reply
-from onbudget.lab.sampling import stratify
+from onbudget.lab.drill import compare_with_slo
+from onbudget.lab.faultserver import stratify
+from onbudget.lab.load import Reply, open_loop, steady
 from onbudget.testing import virtual_time
 
 
@@ -151,7 +150,7 @@ async def test_the_ladder_meets_the_slo_and_a_single_timeout_does_not(monkeypatc
         client = onbudget.AsyncClient(policy=policy, transport=httpx2.MockTransport(answer))
         results = await open_loop(call, steady(rate, duration))
         attempts = [policy.max_attempts - len(unused) for unused in calls]
-        return compare_with_slo(predicted, Sample(results, attempts))
+        return compare_with_slo(predicted, results, attempts)
 
     monkeypatch.setattr(acts, "run_drill", drill_in_process)
     with virtual_time():

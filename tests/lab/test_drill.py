@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from onbudget import planner, testing
-from onbudget.lab.drill import Sample, compare_with_slo
+from onbudget.lab.drill import compare_with_slo
 from onbudget.lab.load import CallResult
 from onbudget.lab.report import sections
 from onbudget.terminal import show
@@ -38,7 +38,7 @@ def sample(calls, failures=0, slow=0, seconds=0.9, late=0.0):
         CallResult(0, late, seconds if n < slow else 0.01, OSError() if n < failures else 200)
         for n in range(calls)
     ]
-    return Sample(results, [1] * calls)
+    return results, [1] * calls
 
 
 @pytest.mark.parametrize(
@@ -54,21 +54,21 @@ def sample(calls, failures=0, slow=0, seconds=0.9, late=0.0):
     ],
 )
 def test_the_interval_decides_and_else_the_prediction(fault_rate, failures, verdict):
-    drill = compare_with_slo(verdict_on("success=99%", fault_rate), sample(1000, failures))
+    drill = compare_with_slo(verdict_on("success=99%", fault_rate), *sample(1000, failures))
     assert drill.as_json()["verdicts"] == {"success": verdict}
     assert drill.passed == (verdict != "missed")
 
 
 @pytest.mark.parametrize(("slow", "verdict"), [(20, "met"), (55, "unproven"), (80, "missed")])
 def test_a_percentile_follows_the_same_rules(slow, verdict):
-    drill = compare_with_slo(verdict_on("p95=100ms"), sample(1000, slow=slow))
+    drill = compare_with_slo(verdict_on("p95=100ms"), *sample(1000, slow=slow))
     assert drill.as_json()["verdicts"] == {"p95": verdict}
 
 
 @pytest.mark.parametrize(("longest", "passed"), [(1.004, True), (1.2, False)])
 def test_one_call_over_the_budget_is_a_miss(longest, passed):
     assert (
-        compare_with_slo(verdict_on("budget=1s"), sample(100, slow=1, seconds=longest)).passed
+        compare_with_slo(verdict_on("budget=1s"), *sample(100, slow=1, seconds=longest)).passed
         == passed
     )
 
@@ -77,7 +77,7 @@ def test_chance_does_not_fail_a_ladder_that_only_just_meets_its_line():
     rng, verdict = random.Random(1), verdict_on("success=99%", 0.01)
     counts = [sum(rng.random() < 0.01 for _ in range(200)) for _ in range(2000)]
     fails = {
-        count for count in set(counts) if not compare_with_slo(verdict, sample(200, count)).passed
+        count for count in set(counts) if not compare_with_slo(verdict, *sample(200, count)).passed
     }
     assert sum(count > 2 for count in counts) > 500  # What comparing the figures would fail.
     assert sum(count in fails for count in counts) <= 20
@@ -85,7 +85,7 @@ def test_chance_does_not_fail_a_ladder_that_only_just_meets_its_line():
 
 def test_the_report_says_what_missed_what_is_unproven_and_that_the_machine_was_busy(capsys):
     drill = compare_with_slo(
-        verdict_on("success=99%,p99.9=1s"), sample(100, failures=30, late=0.05)
+        verdict_on("success=99%,p99.9=1s"), *sample(100, failures=30, late=0.05)
     )
     show(sections(drill))
     text = " ".join(capsys.readouterr().out.split())

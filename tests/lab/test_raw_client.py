@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from onbudget.lab.raw_client import RawClient
+from onbudget.lab.load import RawClient
 from tests.conftest import eventually
 from tests.peer import closed_port, half_a_body, hang, reply, reset
 

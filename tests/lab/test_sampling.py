@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onbudget.lab.sampling import stratify
+from onbudget.lab.faultserver import stratify
 from onbudget.planner.scenario import Fault, LogNormal, Request, Scenario, SimulatedAttempt
 
 TWO_KINDS = Scenario((Request("quick", 0.75, 0.25), Request("slow", 0.25, 1)), (Fault(0.1, 2),))

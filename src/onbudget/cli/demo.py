@@ -20,11 +20,10 @@ def demo(
     """Put two real services through faults, a restart and overload: plain, and on onbudget."""
     from rich.console import Console
 
-    from onbudget.lab.demo import report
+    from onbudget.lab import report
     from onbudget.lab.demo.acts import ACTS, ActResult, play_act
     from onbudget.lab.demo.deployment import deploy_both
     from onbudget.lab.processes import run_interruptibly
-    from onbudget.lab.report import progress_bar
 
     for name in set(names or ()) - set(ACTS):
         raise ConfigError(f"There is no act {name!r}. The acts are: {', '.join(ACTS)}.")
@@ -41,11 +40,11 @@ def demo(
                 progress.update(bar, description=title, completed=number)
                 results.append(await play_act(name, sides))
                 if not as_json:
-                    console.print(report.act(results[-1]))
+                    console.print(report.act_figures(results[-1]))
 
     if not as_json:
         console.print(report.OPENING)
-    with progress_bar(console) as progress:
+    with report.progress_bar(console) as progress:
         run_interruptibly(play())
     seconds = time.monotonic() - began
     kept = all(all(result.promises.values()) for result in results)

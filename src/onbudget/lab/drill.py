@@ -12,11 +12,9 @@ from onbudget.client.httpx import AsyncClient
 from onbudget.durations import format_duration
 from onbudget.errors import ConfigError
 from onbudget.lab import faultserver
-from onbudget.lab.faultserver import headers_for
-from onbudget.lab.load import CallResult, allow_many_sockets, open_loop, percentile, steady
-from onbudget.lab.processes import Server
-from onbudget.lab.raw_client import RawClient
-from onbudget.lab.sampling import Calls, stratify
+from onbudget.lab.faultserver import Calls, headers_for, stratify
+from onbudget.lab.load import CallResult, RawClient, open_loop, percentile, steady
+from onbudget.lab.processes import Server, allow_many_sockets
 from onbudget.planner import confidence
 from onbudget.planner.confidence import Interval
 from onbudget.planner.evaluation import Evaluation, Figures, Objective, ms
@@ -28,14 +26,8 @@ MAX_CALLS = 200_000
 
 Get: TypeAlias = Callable[[str, dict[str, str]], Awaitable[int]]
 """Makes one call to a URL, with the same headers on every attempt, and returns its status."""
+Results: TypeAlias = Sequence[CallResult[int]]
 OnEnd: TypeAlias = Callable[[CallResult[int]], object] | None
-
-
-class Sample(NamedTuple):
-    """For each call: how it ended, and how many of its attempts the server saw."""
-
-    results: Sequence[CallResult[int]]
-    attempts: Sequence[int]
 
 
 class Finding(NamedTuple):
@@ -113,10 +105,10 @@ async def run_drill(
         async def get(url: str, headers: dict[str, str]) -> int:
             return int((await client.get(url, headers=headers)).status_code)
 
-        return compare_with_slo(predicted, await take_sample(get, calls, rate, on_end))
+        return await measure(get, predicted, calls, rate, on_end)
 
 
-async def take_sample(get: Get, calls: Calls, rate: float, on_end: OnEnd = None) -> Sample:
+async def measure(get: Get, plan: Evaluation, calls: Calls, rate: float, on_end: OnEnd) -> Drill:
     """Make the calls against a fault server in another process."""
     allow_many_sockets()
     with Server(faultserver.__name__) as server:
@@ -131,15 +123,15 @@ async def take_sample(get: Get, calls: Calls, rate: float, on_end: OnEnd = None)
             gc.unfreeze()
         with RawClient(server.port, timeout=60) as client:
             seen = json.loads((await client.send("GET", "/")).body)
-    return Sample(results, [seen.get(str(number), 0) for number in range(len(calls))])
+    return compare_with_slo(plan, results, [seen.get(str(n), 0) for n in range(len(calls))])
 
 
-def compare_with_slo(predicted: Evaluation, sample: Sample) -> Drill:
-    results = sample.results
+def compare_with_slo(predicted: Evaluation, results: Results, seen: Sequence[int]) -> Drill:
+    """`seen` has, for each call, how many of its attempts the server saw."""
     seconds, late = [each.seconds for each in results], [each.late for each in results]
     success = confidence.share_interval(sum(each.result == 200 for each in results), len(results))
     times = {rank: confidence.percentile_interval(seconds, rank) for rank in predicted.percentiles}
-    attempts = confidence.mean_interval(sample.attempts)
+    attempts = confidence.mean_interval(seen)
     objectives = {objective.name: objective for objective in predicted.lines}
 
     figures = [("success", predicted.success, success)]

@@ -1,22 +1,64 @@
-"""A server that gives each attempt the outcome that was chosen for it.
+"""Choose the outcome of each attempt of a run of calls, and serve those outcomes.
 
-A call carries its name and its outcomes in a header, so this can test any HTTP client. A request
-without that header gets the number of attempts that have arrived for each name.
+A call carries its name and its outcomes in a header, so the server can test any HTTP client. A
+request without that header gets the number of attempts that have arrived for each name.
 """
 
 import asyncio
 import json
+import math
+import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import cast
+from dataclasses import replace
+from typing import TypeAlias
 
 import httptools
 
-from onbudget.lab.raw_client import LOOPBACK
+from onbudget.lab.load import LOOPBACK, HttpConnection
 from onbudget.middleware.asgi import App, Receive, Scope, Send
-from onbudget.planner.scenario import SimulatedAttempt
+from onbudget.planner.scenario import Fault, Scenario, SimulatedAttempt
 
 HEADER = "Drill-Call"
+
+AttemptOutcomes: TypeAlias = list[SimulatedAttempt]
+"""What happens to each attempt of one call."""
+Calls: TypeAlias = list[AttemptOutcomes]
+
+
+def stratify(scenario: Scenario, count: int, attempts: int, rng: random.Random) -> Calls:
+    """Give a scenario's faults to `count` calls by stratified sampling.
+
+    With independent draws, a fault of 10% hits 84 of 1,000 calls in one run and 117 in the next.
+    Here it hits 100 of them, and 10 of those again on their second attempt. Each call still has the
+    scenario's probabilities, but the totals of the run hardly depend on chance.
+    """
+    calls: Calls = [[] for _ in range(count)]
+    rest = calls
+    for number, request in enumerate(scenario.requests):
+        shares = sum(later.share for later in scenario.requests[number:])
+        taken, rest = _split(rest, request.share / shares if shares else 1, rng)
+        # The calls in a stratum have had the same faults. Each fault hits its share of each one.
+        strata: list[tuple[tuple[Fault, ...], Calls]] = [((), taken)]
+        for _ in range(attempts):
+            for fault in scenario.faults:
+                before, strata, certain = strata, [], replace(fault, rate=1)
+                for faults, stratum in before:
+                    hit, spared = _split(stratum, fault.rate, rng)
+                    strata += [((*faults, certain), hit)] if hit else []
+                    strata += [(faults, spared)] if spared else []
+            for faults, stratum in strata:
+                for outcomes in stratum:
+                    outcomes.append(Scenario((request,), faults).draw_attempt(request, rng))
+            strata = [((), stratum) for _, stratum in strata]
+    rng.shuffle(calls)
+    return calls
+
+
+def _split(calls: Calls, share: float, rng: random.Random) -> tuple[Calls, Calls]:
+    """Round at random, so that a share of less than one call is still right on average."""
+    count = math.floor(len(calls) * share + rng.random())
+    return calls[:count], calls[count:]
 
 
 def headers_for(name: object, outcomes: Sequence[SimulatedAttempt]) -> dict[str, str]:
@@ -44,47 +86,32 @@ async def apply_outcome(
     return None
 
 
-class _Connection(asyncio.Protocol):
+class _Connection(HttpConnection):
     """An ASGI app could not reset a connection, and would use more CPU."""
 
-    def __init__(self, attempts: AttemptCounter) -> None:
-        self._attempts = attempts
-        self._parser = httptools.HttpRequestParser(self)
-        self._call: bytes | None = None
-        self._timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+    parser_type = httptools.HttpRequestParser
+    _attempts = AttemptCounter()  # All connections share it.
+    _timer: asyncio.TimerHandle | None = None
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() == HEADER.lower().encode():
-            self._call = value
-
     def on_message_complete(self) -> None:
-        call, self._call = self._call, None
-        if call is None:
+        if (call := self.headers.get(HEADER.lower().encode())) is None:
             self._answer(200, json.dumps(self._attempts).encode())
             return
         seconds, error, status = self._attempts.next_outcome(*json.loads(call))
-        end = self._transport.abort if error else lambda: self._answer(status)
+        end = self.transport.abort if error else lambda: self._answer(status)
         self._timer = asyncio.get_running_loop().call_later(seconds, end)
 
     def _answer(self, status: int, body: bytes = b"") -> None:
         head = b"HTTP/1.1 %d \r\ncontent-length: %d\r\n\r\n" % (status, len(body))
-        self._transport.write(head + body)
+        self.transport.write(head + body)
 
 
 async def _serve() -> None:
-    attempts = AttemptCounter()
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: _Connection(attempts), LOOPBACK, 0, backlog=4096)
+    server = await asyncio.get_running_loop().create_server(_Connection, LOOPBACK, 0, backlog=4096)
     print(f"Serving faults on http://{LOOPBACK}:{server.sockets[0].getsockname()[1]}", flush=True)
     await server.serve_forever()
 

@@ -7,18 +7,20 @@ the queue that real callers would.
 import asyncio
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+import httptools
 
 from onbudget.deadlines.timers import clock
 
 T = TypeVar("T")
 
+LOOPBACK = "127.0.0.1"
 
-@dataclass(frozen=True, slots=True)
-class CallResult(Generic[T]):
+
+class CallResult(NamedTuple, Generic[T]):
     due: float  # Seconds from the start of the load.
     late: float  # How long after that it started. It is large if the generator is short of CPU.
     seconds: float  # From when it was due until it ended.
@@ -73,12 +75,96 @@ def percentile(values: Iterable[float], rank: float) -> float:
     return ordered[max(math.ceil(len(ordered) * rank / 100 - 1e-9), 1) - 1]
 
 
-def allow_many_sockets() -> None:
-    """Raise the limit on open files, for this process and its children. macOS starts at 256."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
+class Reply(NamedTuple):
+    """The names of `headers` are in lower case."""
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes
+
+
+class RawClient(AbstractContextManager["RawClient"]):
+    """A minimal HTTP/1.1 client for loopback, fast enough to overload a server from one core.
+    It sends each request once, and closes its connection if there is no answer within `timeout`.
+    It opens as many connections as there are requests in flight."""
+
+    def __init__(self, port: int, *, timeout: float, keep_alive: bool = True) -> None:
+        self._port, self._timeout, self._keep_alive = port, timeout, keep_alive
+        self._idle: list[_Connection] = []
+
+    async def send(
+        self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] | None = None
+    ) -> Reply:
+        """Raises `TimeoutError`, or another `OSError` if the connection fails."""
+        lines = [f"{method} {path} HTTP/1.1", f"Host: {LOOPBACK}", f"Content-Length: {len(body)}"]
+        lines += [f"{name}: {value}" for name, value in (headers or {}).items()]
+        lines += [] if self._keep_alive else ["Connection: close"]
+        while self._idle and self._idle[-1].transport.is_closing():
+            self._idle.pop()
+        async with asyncio.timeout(self._timeout):
+            connection = self._idle.pop() if self._idle else await self._connect()
+            try:
+                reply = await connection.request("\r\n".join([*lines, "", ""]).encode() + body)
+            except BaseException:
+                connection.transport.abort()
+                raise
+        if self._keep_alive:
+            self._idle.append(connection)
+        else:
+            connection.transport.close()
+        return reply
+
+    async def open(self, connections: int) -> None:
+        """Open connections before the load starts."""
+        self._idle += [await self._connect() for _ in range(connections)]
+
+    async def _connect(self) -> "_Connection":
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(_Connection, LOOPBACK, self._port))[1]
+
+    def __exit__(self, *_: object) -> None:
+        while self._idle:
+            self._idle.pop().transport.abort()
+
+
+class HttpConnection(asyncio.Protocol):
+    """One end of a connection. The `on_` methods are the parser's callbacks."""
+
+    parser_type: Any
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.parser = self.parser_type(self)
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
+
+    def on_message_begin(self) -> None:
+        self.headers: dict[bytes, bytes] = {}
+        self.body = b""
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value
+
+    def on_body(self, body: bytes) -> None:
+        self.body += body
+
+
+class _Connection(HttpConnection):
+    parser_type = httptools.HttpResponseParser
+    _reply: asyncio.Future[Reply] | None = None
+
+    def request(self, request: bytes) -> asyncio.Future[Reply]:
+        self._reply = asyncio.get_running_loop().create_future()
+        self.transport.write(request)
+        return self._reply
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_exception(ConnectionResetError("the connection closed with no answer"))
+
+    def on_message_complete(self) -> None:
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_result(Reply(self.parser.get_status_code(), self.headers, self.body))
+        if not self.parser.should_keep_alive():
+            self.transport.close()

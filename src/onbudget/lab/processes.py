@@ -13,7 +13,7 @@ from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from onbudget.lab.raw_client import LOOPBACK
+from onbudget.lab.load import LOOPBACK
 
 T = TypeVar("T")
 
@@ -24,19 +24,15 @@ USER_SETTINGS = re.compile(
 """Variables with the user's own settings and proxies, which must not reach the lab."""
 
 
-class Server:
+class Server(subprocess.Popen[bytes]):
     """`python -m COMMAND`, which must log the address that it listens on."""
-
-    port: int
 
     def __init__(
         self, *command: str, env: Mapping[str, str] | None = None, cwd: str | None = None
     ) -> None:
-        inherited = {
-            key: text for key, text in os.environ.items() if not USER_SETTINGS.fullmatch(key)
-        }
+        inherited = {k: v for k, v in os.environ.items() if not USER_SETTINGS.fullmatch(k)}
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        self._process = subprocess.Popen(
+        super().__init__(
             [sys.executable, "-P", "-m", __name__, *command],
             cwd=cwd,
             env=inherited | {"ONBUDGET_STORE": "embedded"} | dict(env or {}),
@@ -46,36 +42,38 @@ class Server:
             start_new_session=True,  # Ctrl+C goes to the parent, which then ends the child.
         )
 
-    @property
-    def url(self) -> str:
-        return f"http://{LOOPBACK}:{self.port}"
-
     async def ready(self) -> Self:
         for _ in range(round(START_LIMIT / 0.02)):
-            ended = self._process.poll() is not None
+            ended = self.poll() is not None
             self._log.seek(0)
-            if found := re.search(rf"on http://{LOOPBACK}:(\d+)\s", log := self._log.read()):
-                self.port = int(found[1])
+            if found := re.search(rf"on (http://{LOOPBACK}:(\d+))\s", log := self._log.read()):
+                self.url, self.port = found[1], int(found[2])
                 return self
             if ended:
                 break
             await asyncio.sleep(0.02)
         raise ChildProcessError(f"A server did not start. Its output was:\n{log}")
 
-    def terminate(self) -> None:
-        self._process.terminate()
-
     async def ended(self) -> None:
-        while self._process.poll() is None:
+        while self.poll() is None:
             await asyncio.sleep(0.02)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        with self._log, self._process:
-            if self._process.poll() is None:
-                _kill_with_workers(self._process.pid)
+        if self.poll() is None:
+            _kill_with_workers(self.pid)
+        super().__exit__(None, None, None)
+        self._log.close()
+
+
+def allow_many_sockets() -> None:
+    """Raise the limit on open files, for this process and its children. macOS starts at 256."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:

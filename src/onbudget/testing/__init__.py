@@ -2,26 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable
-from importlib import import_module
-from typing import TYPE_CHECKING
 
 from onbudget import planner
 from onbudget.durations import Duration, to_seconds
+from onbudget.lab.drill import Drill, Finding, run_drill
+from onbudget.planner.confidence import Interval
 from onbudget.planner.scenario import ScenarioLike, scenario_of
 from onbudget.testing.clock import virtual_time
 from onbudget.testing.faults import FaultyApp, FaultyTransport, inject
-
-if TYPE_CHECKING:
-    from onbudget.lab.drill import Drill, Finding
-    from onbudget.planner.confidence import Interval
-else:
-
-    def __getattr__(name: str) -> object:
-        # These are loaded on first use, because only a drill needs NumPy.
-        if name not in ("Drill", "Finding", "Interval"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module("onbudget.lab.drill"), name)
-
 
 __all__ = [
     "Drill",
@@ -43,10 +31,8 @@ def drill(
     rate: float = 200,
     duration: Duration = 30,
     seed: int | None = None,
-) -> "Drill":
+) -> Drill:
     """`onbudget drill`: run the plan, or the ladder given, on real sockets and in real time."""
-    from onbudget.lab.drill import run_drill
-
     scenario = scenario_of(scenario)
     plan = planner.plan(scenario, timeouts=timeouts, hedge=hedge)
     return asyncio.run(run_drill(scenario, plan, rate, to_seconds(duration, "duration"), seed))

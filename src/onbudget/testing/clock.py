@@ -18,9 +18,8 @@ _inside = ContextVar("onbudget.virtual_time", default=False)
 
 
 class _Clock:
-    def __init__(self) -> None:
-        self.running = False
-        self.now = 0.0
+    running = False
+    now = 0.0
 
     def monotonic(self) -> float:
         return self.now if self.running else _monotonic()
@@ -59,7 +58,10 @@ def virtual_time() -> Iterator[Callable[[], float]]:
         raise RuntimeError(f"virtual_time() needs asyncio's selector event loop, not {loop!r}.")
     if _clock.running:
         raise RuntimeError("virtual_time() is already in use.")
-    _require_private_names()
+    # asyncio has no public way to see that a loop is idle, or to move its timers.
+    with closing(asyncio.SelectorEventLoop()) as sample:
+        timer = sample.call_later(1, int)
+        require("Python", (sample, "_run_once _scheduled _ready _selector"), (timer, "_when"))
     threads.install_hooks()
     # Go on from the end of the last block, because a rate limit or a breaker may remember it.
     _clock.now = start = float(math.ceil(max(_clock.now, _monotonic())))
@@ -78,13 +80,6 @@ def virtual_time() -> Iterator[Callable[[], float]]:
         _clock.running, end = False, _clock.now
         _move_timers(loop, _monotonic() - end)
         _inside.reset(token)
-
-
-def _require_private_names() -> None:
-    """asyncio has no public way to see that a loop is idle, or to move its timers."""
-    with closing(asyncio.SelectorEventLoop()) as loop:
-        timer = loop.call_later(1, int)
-        require("Python", (loop, "_run_once _scheduled _ready _selector"), (timer, "_when"))
 
 
 def _move_timers(loop: Any, seconds: float) -> None:

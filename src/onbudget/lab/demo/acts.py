@@ -5,7 +5,7 @@ import itertools
 import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,9 +13,9 @@ from onbudget import planner
 from onbudget.lab.demo import shop
 from onbudget.lab.demo.deployment import Deployment, Sides
 from onbudget.lab.demo.network import REPLY_LOST
-from onbudget.lab.drill import run_drill
+from onbudget.lab.drill import Results, run_drill
+from onbudget.lab.faultserver import Calls, stratify
 from onbudget.lab.load import CallResult, open_loop, percentile, steady
-from onbudget.lab.sampling import Calls, stratify
 from onbudget.planner.evaluation import Evaluation, ms
 from onbudget.planner.scenario import Fault, Request, Scenario, SimulatedAttempt
 from onbudget.planner.slo import parse_slo
@@ -27,7 +27,6 @@ SEED = 1
 
 Row: TypeAlias = dict[str, Any]
 """The figures of one side, by name."""
-Results: TypeAlias = Sequence[CallResult[int]]
 
 
 async def _at_once(play: Callable[[Deployment], Awaitable[Row]], sides: Sides) -> dict[str, Row]:

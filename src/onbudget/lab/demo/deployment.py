@@ -9,10 +9,9 @@ from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onbudget.lab.load import allow_many_sockets
-from onbudget.lab.processes import Server
-from onbudget.lab.raw_client import RawClient
-from onbudget.lab.sampling import AttemptOutcomes
+from onbudget.lab.faultserver import AttemptOutcomes
+from onbudget.lab.load import RawClient
+from onbudget.lab.processes import Server, allow_many_sockets
 from onbudget.middleware.ratelimit.shared_buckets import table_file
 from onbudget.middleware.storage.folders import app_folder
 
@@ -23,31 +22,31 @@ DRAIN_DELAY = 0.8
 
 _SERVERS = {"plain": ("uvicorn", "--no-access-log"), "onbudget": ("onbudget", "serve")}
 _ORDERS = {"plain": "plain:orders", "onbudget": "orders:app"}
+_INVENTORY = {"plain": "plain:inventory", "onbudget": "inventory:app"}
 
 
-class Deployment:
+class Deployment(ExitStack):
     """`side` is "plain" or "onbudget". Its processes keep their state in `folder`."""
 
     def __init__(self, side: str, folder: str) -> None:
-        self._side, self._folder, self._stack = side, folder, ExitStack()
+        super().__init__()
+        self._side, self._folder = side, folder
         # A server that is killed cannot remove its rate limit, whose file is outside the folder.
         self.limits = table_file(app_folder(Path(folder, "onbudget"), "orders"))
-        self._stack.callback(self.limits.unlink, missing_ok=True)
-        self._instances: dict[Server, RawClient] = {}
-        self._in_service: list[Server] = []
+        self.callback(self.limits.unlink, missing_ok=True)
+        self._in_service: list[tuple[Server, RawClient]] = []
         self._turns = itertools.count()
 
     async def start(self) -> None:
-        self._inventory = await self._launch(f"network:{self._side}_inventory", "--factory").ready()
+        app = f"{__package__}.{_INVENTORY[self._side]}"
+        self._inventory = self._launch("network:create_app", "--factory", INVENTORY_APP=app)
+        await self._inventory.ready()
         await self._add_instances()
-
-    def close(self) -> None:
-        self._stack.close()
 
     def _launch(self, app: str, *options: str, **env: str) -> Server:
         env |= {"XDG_STATE_HOME": self._folder, "ONBUDGET_DRAIN_DELAY": f"{DRAIN_DELAY}s"}
         command = (*_SERVERS[self._side], f"{__package__}.{app}", "--port=0", *options)
-        return self._stack.enter_context(Server(*command, env=env, cwd=self._folder))
+        return self.enter_context(Server(*command, env=env, cwd=self._folder))
 
     async def _add_instances(self) -> None:
         url = self._inventory.url
@@ -56,32 +55,31 @@ class Deployment:
             # The first order imports much of the HTTP library, so a customer must not wait for it.
             with RawClient(server.port, timeout=30) as client:
                 await client.send("POST", "/orders", order_body(f"first-{server.port}"))
-            client = self._stack.enter_context(RawClient(server.port, timeout=CUSTOMER_TIMEOUT))
-            self._instances[server] = client
-            self._in_service.append(server)
+            client = self.enter_context(RawClient(server.port, timeout=CUSTOMER_TIMEOUT))
+            self._in_service.append((server, client))
 
     async def order(self, name: str, faults: AttemptOutcomes | None) -> int:
         """The balancer uses the instances in turn, and sends nothing twice."""
-        client = self._instances[self._in_service[next(self._turns) % len(self._in_service)]]
+        _, client = self._in_service[next(self._turns) % len(self._in_service)]
         return (await client.send("POST", "/orders", order_body(name, faults))).status
 
     def direct_client(self, timeout: float) -> RawClient:
         """A client for one instance, without the balancer."""
-        return self._stack.enter_context(RawClient(self._in_service[0].port, timeout=timeout))
+        return self.enter_context(RawClient(self._in_service[0][0].port, timeout=timeout))
 
     async def restart(self) -> None:
         """Start two new instances, and then stop the old ones in turn."""
         old = list(self._in_service)
         await self._add_instances()
-        for server in old:
+        for server, client in old:
             server.terminate()
             # On average, a signal comes half way between two of the balancer's checks.
             await asyncio.sleep(CHECK_EVERY / 2)
             with suppress(OSError):
-                while (await self._instances[server].send("GET", "/readyz")).status == 200:
+                while (await client.send("GET", "/readyz")).status == 200:
                     await asyncio.sleep(CHECK_EVERY)
-            self._in_service.remove(server)
-        for server in old:
+            self._in_service.remove((server, client))
+        for server, _ in old:
             await server.ended()
 
     async def inventory_records(self) -> Any:

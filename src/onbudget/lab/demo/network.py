@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import pkgutil
 import time
 from contextlib import suppress
 
@@ -10,7 +12,7 @@ from starlette.responses import JSONResponse
 
 from onbudget.lab.demo import shop
 from onbudget.lab.faultserver import AttemptCounter, apply_outcome
-from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
+from onbudget.middleware.asgi import App, Message, Receive, Scope, Send, discard
 
 REPLY_LOST = 502
 """The only fault that comes after the work is done, as when a proxy loses the answer."""
@@ -49,17 +51,9 @@ class Network:
         outcome = self._attempts.next_outcome(order["id"], order["faults"])
         self._last_due = max(self._last_due, time.monotonic() + outcome.seconds)
         if outcome.status == REPLY_LOST:
-            await self._app(scope, receive_again, lambda message: asyncio.sleep(0))
+            await self._app(scope, receive_again, discard)
         await apply_outcome(outcome, self._app, scope, receive_again, send)
 
 
-def plain_inventory() -> App:
-    from onbudget.lab.demo.plain import inventory
-
-    return Network(inventory)
-
-
-def onbudget_inventory() -> App:
-    from onbudget.lab.demo.inventory import app
-
-    return Network(app)
+def create_app() -> App:
+    return Network(pkgutil.resolve_name(os.environ["INVENTORY_APP"]))

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 import onbudget
-from onbudget.lab.demo import shop
+from onbudget.lab.demo.shop import quote
 
 # Each attempt has 300 ms. The retry carries the first attempt's key, so it is safe for a POST.
 inventory = onbudget.AsyncClient(
@@ -23,10 +23,6 @@ async def create_order(request: Request) -> JSONResponse:
     if reply.is_error:
         return JSONResponse({"error": "The stock could not be reserved."}, 502)
     return JSONResponse(reply.json(), 201)
-
-
-async def quote(request: Request) -> JSONResponse:
-    return JSONResponse({"price": shop.compute_price()})
 
 
 app = Starlette(routes=[Route("/orders", create_order, methods=["POST"]), Route("/quote", quote)])

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from onbudget.lab.demo import shop
+from onbudget.lab.demo.shop import quote, reserve_stock
 
 client = httpx2.AsyncClient(base_url=os.environ.get("INVENTORY_URL", ""), timeout=0.3)
 
@@ -32,24 +32,11 @@ async def create_order(request: Request) -> JSONResponse:
     return JSONResponse({"error": "The stock could not be reserved."}, 502)
 
 
-async def quote(request: Request) -> JSONResponse:
-    return JSONResponse({"price": shop.compute_price()})
-
-
-async def ready(request: Request) -> JSONResponse:
-    return JSONResponse("ok")
-
-
-async def reserve_stock(request: Request) -> JSONResponse:
-    order = await request.json()
-    return JSONResponse({"reservation": await shop.reserve(order["id"])}, 201)
-
-
 orders = Starlette(
     routes=[
         Route("/orders", create_order, methods=["POST"]),
         Route("/quote", quote),
-        Route("/readyz", ready),
+        Route("/readyz", JSONResponse("ok")),
     ]
 )
 inventory = Starlette(routes=[Route("/reservations", reserve_stock, methods=["POST"])])

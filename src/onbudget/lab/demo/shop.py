@@ -1,7 +1,10 @@
-"""Stand-ins for the business logic: a database with a pool of connections, and heavy work."""
+"""The handlers that both sides share. They stand in for a database's pool, and for heavy work."""
 
 import asyncio
 import time
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
 
 CONNECTIONS = 10
 QUERY = 0.02
@@ -13,15 +16,16 @@ reservations: list[str] = []
 """The order of each reservation. The demo looks here for orders that were reserved twice."""
 
 
-async def reserve(order: str) -> int:
-    reservations.append(order)  # Nothing stops a write that has begun, so it counts from here.
+async def reserve_stock(request: Request) -> JSONResponse:
+    order = await request.json()
+    reservations.append(order["id"])  # Nothing stops a write that has begun, so it counts now.
     number = len(reservations)
     async with _pool:
         await asyncio.sleep(QUERY)
-    return number
+    return JSONResponse({"reservation": number}, 201)
 
 
-def compute_price() -> int:
+async def quote(request: Request) -> JSONResponse:
     """Block the process as a computation would, but for the same time on every machine."""
     time.sleep(PRICING)
-    return 1999
+    return JSONResponse({"price": 1999})
