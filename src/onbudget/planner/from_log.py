@@ -6,7 +6,7 @@ from typing import Literal
 
 from onbudget.durations import Duration, to_seconds
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import ReadOptions
+from onbudget.planner.logs.parsing.text_file import ReadOptions
 from onbudget.planner.logs.planning import LogPlan, plan_traffic
 from onbudget.planner.logs.traffic import read_traffic
 from onbudget.planner.slo import Slo, parse_slo

@@ -1,6 +1,6 @@
 import pytest
 
-from onbudget.planner.logs.parsing.log_file import ReadOptions
+from onbudget.planner.logs.parsing.text_file import ReadOptions
 from onbudget.planner.logs.traffic import read_traffic
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onbudget.errors import ConfigError
 from onbudget.planner import plan_from_log
 from onbudget.planner.logs import traffic as traffic_module
-from onbudget.planner.logs.parsing import json_stream, log_file
+from onbudget.planner.logs.parsing import json_stream, text_file
 from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, FAILED, time_of
 from tests.planner.logs.samples import ALB, COMBINED, ENVOY, HAPROXY, JMETER, SAMPLES, START, lines
 
@@ -269,7 +269,7 @@ def test_input_past_a_limit_is_refused(read, content, message):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(log_file, "MAX_UNPACKED"), (json_stream, "MAX_VALUE"), (traffic_module, "MAX_ROWS")],
+    [(text_file, "MAX_UNPACKED"), (json_stream, "MAX_VALUE"), (traffic_module, "MAX_ROWS")],
 )
 def test_the_limits_on_size(read, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 2)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.formats.registry import ATTEMPT_LOG, HISTOGRAM, detect_format
-from onbudget.planner.logs.parsing.log_file import ReadOptions, open_log
-from onbudget.planner.logs.parsing.records import quote_names
+from onbudget.planner.logs.parsing.records import LogFile, quote_names
 from onbudget.planner.logs.parsing.row import ABANDONED, CUT, FAILED, Row
+from onbudget.planner.logs.parsing.text_file import ReadOptions, open_log
 from onbudget.planner.logs.parsing.units import UNITS
 from onbudget.planner.logs.routes import RouteIndex, may_be_label, route_name
 from onbudget.planner.model import Mask
@@ -119,7 +119,8 @@ def read_traffic(paths: Sequence[str], options: ReadOptions) -> Traffic:
     packed, routes = array("b"), RouteIndex()
     formats: dict[str, None] = {}
     for path in paths:
-        with open_log(path, options) as file:
+        with open_log(path) as stream:
+            file = LogFile(stream, options)
             if not file.first_lines and not any(line.strip() for line in file.lines()):
                 if len(paths) == 1:
                     raise ConfigError("it is empty.")

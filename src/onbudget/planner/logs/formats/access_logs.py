@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import LogFile
-from onbudget.planner.logs.parsing.records import records_of
+from onbudget.planner.logs.parsing.records import LogFile
 from onbudget.planner.logs.parsing.row import ABANDONED, CUT, FAILED, Row, outcome_of, time_of
 from onbudget.planner.logs.parsing.units import UNITS, duration_of, has_unit
 
@@ -88,8 +87,7 @@ _ENVOY_TIMEOUT = re.compile(r"\b(UT|SI|UMSDR|DT|DC)\b")
 
 
 def is_envoy_json(file: LogFile) -> bool:
-    has_fields = records_of(file).has("duration", "response_code", "response_flags")
-    return has_fields and not file.options.column
+    return file.has("duration", "response_code", "response_flags") and not file.options.column
 
 
 def read_envoy(file: LogFile) -> Iterator[Row]:
@@ -97,10 +95,9 @@ def read_envoy(file: LogFile) -> Iterator[Row]:
     if file.sample(ENVOY_LINE):
         entries = ((*groups, "") for groups in file.matches(ENVOY_LINE))
     else:
-        records = records_of(file)
-        path = records.find("path", "x-envoy-origin-path")
+        path = file.find("path", "x-envoy-origin-path")
         names = ("start_time", "method", path, "response_code", "response_flags", "duration")
-        cells = records.select(*names, records.find("authority"), records.chosen("key"))
+        cells = file.select(*names, file.find("authority"), file.chosen("key"))
         entries = (tuple(map(str, each)) for each in cells)
     for when, method, path, status, flags, took, host, key in entries:
         if method in ("-", "") and path in ("-", "") and status in ("0", ""):

@@ -8,16 +8,11 @@ import msgspec
 from onbudget.client.log_format import MARKER, VERSION, CallRecord
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.json_stream import json_records
-from onbudget.planner.logs.parsing.log_file import LogFile
-from onbudget.planner.logs.parsing.records import records_of
+from onbudget.planner.logs.parsing.records import LogFile
 from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, FAILED, Row
 
 _OUTCOMES = {"answered": ANSWERED, "failed": FAILED, "cut": CUT, "left": ABANDONED}
 _calls = count()  # All files share it, so that two calls never have the same key.
-
-
-def is_attempt_log(file: LogFile) -> bool:
-    return records_of(file).has(MARKER)
 
 
 def read_attempt_log(file: LogFile) -> Iterator[Row]:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import LogFile
-from onbudget.planner.logs.parsing.records import Records, normalize_name, quote_names, records_of
+from onbudget.planner.logs.parsing.records import LogFile, normalize_name, quote_names
 from onbudget.planner.logs.parsing.row import (
     ANSWERED,
     CUT,
@@ -48,41 +47,34 @@ _TIMES = ("timestamp", "time", "ts", "start_time", "start", "started_at", "datet
           "time_local", "time_iso8601", "timestamp_ms", "start_ms", "time_s")  # fmt: skip
 
 
-def is_records(file: LogFile) -> bool:
-    records = records_of(file)
-    return any(records.sample(column) for column in records.columns) or records.has_header
-
-
 def read_records(file: LogFile) -> Iterator[Row]:
-    records = records_of(file)
-    column = records.chosen("column") or _only_candidate(records)
-    cells = records.sample(column)
+    column = file.chosen("column") or _only_candidate(file)
+    cells = file.first_cells(column)
     given = file.options.use("unit")
     in_cells = not (given or unit_in(column)) and cells and all(map(has_unit, cells[:20]))
     unit = math.nan if in_cells else unit_for(column, given)
-    _refuse_thousands_points(records, column, cells)
-    status, url = _status_column(records), records.find(*_URLS)
+    _refuse_thousands_points(file, column, cells)
+    status, url = _status_column(file), file.find(*_URLS)
     is_flag = normalize_name(status or "") in _SUCCESS_FLAGS
-    flag = records.find("timed_out", "timeout", "is_timeout", "censored")
-    for took, code, error, late, when, method, target, label, key in records.select(
+    flag = file.find("timed_out", "timeout", "is_timeout", "censored")
+    for took, code, error, late, when, method, target, label, key in file.select(
         column,
         status,
-        records.find(*_ERRORS),
-        flag if flag and _values_in(records, flag) <= _YES | _NO else None,
-        records.find(*(name for name in _TIMES if records.find(name) != column)),
-        records.find(*_METHODS),
+        file.find(*_ERRORS),
+        flag if flag and _values_in(file, flag) <= _YES | _NO else None,
+        file.find(*(name for name in _TIMES if file.find(name) != column)),
+        file.find(*_METHODS),
         url,
-        None if url else records.find(*_LABELS),
-        records.chosen("key"),
+        None if url else file.find(*_LABELS),
+        file.chosen("key"),
     ):
         ms = duration_of(took, unit)
         # An application's log holds other events too. They must not count as failed requests.
         if code == target == "" and ((url and status) or (took == "" and (url or error == ""))):
             file.skip("not a request" if url or status else "with no duration")
             continue
-        if (late != "" and _lowercase(late) in _YES) or (
-            math.isnan(ms) and _TIMED_OUT.match(str(took))
-        ):
+        is_late = late != "" and _lowercase(late) in _YES
+        if is_late or (math.isnan(ms) and _TIMED_OUT.match(str(took))):
             outcome = CUT
         elif status:
             outcome = ANSWERED if is_flag and _lowercase(code) in _YES else outcome_of(code, error)
@@ -97,27 +89,21 @@ def _lowercase(cell: Any) -> str:
     return str(cell).strip().lower()
 
 
-def _values_in(records: Records, column: str) -> set[str]:
-    return set(map(_lowercase, records.sample(column)))
+def _values_in(file: LogFile, column: str) -> set[str]:
+    return set(map(_lowercase, file.first_cells(column)))
 
 
-def _only_candidate(records: Records) -> str:
-    numeric = [
-        name
-        for name in records.columns
-        if any(
-            not isinstance(cell, bool) and re.match(r"\.?\d[^-:/]*($|e-)", str(cell), re.I)
-            for cell in records.sample(name)
-        )
-    ]
+def _is_number(cell: Any) -> bool:
+    return bool(re.match(r"\.?\d[^-:/]*($|e-)", str(cell), re.I))
+
+
+def _only_candidate(file: LogFile) -> str:
+    numeric = [name for name in file.columns if any(map(_is_number, file.first_cells(name)))]
+    named = [name for name in file.columns if _DURATION.search(normalize_name(name))]
     lengths = [name for name in numeric if not _NOT_A_DURATION.search(normalize_name(name))]
-    candidates = [name for name in lengths if _DURATION.search(normalize_name(name))]
-    candidates = candidates or [name for name in lengths if unit_in(name)]
-    if not candidates:  # Its first cells may all be empty.
-        candidates = [
-            n for n in records.columns if _DURATION.search(normalize_name(n)) and unit_in(n)
-        ]
-    counted = len(records.columns) == 2 and records.find("count", "frequency")
+    candidates = [name for name in lengths if name in named] or list(filter(unit_in, lengths))
+    candidates = candidates or list(filter(unit_in, named))  # Its first cells may all be empty.
+    counted = len(file.columns) == 2 and file.find("count", "frequency")
     if candidates and (counted or all(_STATISTIC.search(words_of(name)) for name in candidates)):
         raise ConfigError(
             f"it looks like a summary, with {quote_names([counted] if counted else candidates)}. "
@@ -125,38 +111,32 @@ def _only_candidate(records: Records) -> str:
         )
     if len(candidates) == 1:
         return candidates[0]
-    if len(records.columns) == 1 and numeric:
+    if len(file.columns) == 1 and numeric:
         return numeric[0]
     if candidates:
         raise ConfigError(
             f"the duration could be any of {quote_names(candidates)}. "
             "Name one with --column, and give its --unit: ns, us, ms or s."
         )
-    remedy = (
-        f"If one of {quote_names(numeric)} is, give --column and --unit. Otherwise add"
-        if numeric
-        else "Add"
-    )
+    remedy = f"If one of {quote_names(numeric)} is, give --column and --unit. Otherwise add"
     raise ConfigError(
-        f"no column looks like a duration. {remedy} how long each request took to the "
-        "log's format, under a name such as latency_ms."
+        f"no column looks like a duration. {remedy if numeric else 'Add'} how long each request "
+        "took to the log's format, under a name such as latency_ms."
     )
 
 
-def _status_column(records: Records) -> str | None:
+def _status_column(file: LogFile) -> str | None:
     """Prefer HTTP codes to words. A log level or a cache's status must not fail every row."""
-    known = list(filter(None, map(records.find, _STATUSES)))
-    alike = [name for name in records.columns if _LIKE_STATUS.search(normalize_name(name))]
-    flags = list(filter(None, map(records.find, (*_SUCCESS_FLAGS, "outcome", "result"))))
-    values = {name: _values_in(records, name) for name in (*known, *alike, *flags)}
+    known = list(filter(None, map(file.find, _STATUSES)))
+    alike = [name for name in file.columns if _LIKE_STATUS.search(normalize_name(name))]
+    flags = list(filter(None, map(file.find, (*_SUCCESS_FLAGS, "outcome", "result"))))
+    values = {name: _values_in(file, name) for name in (*known, *alike, *flags)}
     for name in (*known, *alike):
         if any(map(_HTTP_CODE.match, values[name])):
             return name
     for name in (*known, *flags):
-        if any(
-            normalize_name(name) in _SUCCESS_FLAGS or outcome_of(word) != FAILED
-            for word in values[name]
-        ):
+        is_flag = normalize_name(name) in _SUCCESS_FLAGS
+        if any(is_flag or outcome_of(word) != FAILED for word in values[name]):
             return name
     for name in known:
         if normalize_name(name) != "code" and any(map(_FAILURE.search, values[name])):
@@ -169,10 +149,10 @@ def _status_column(records: Records) -> str | None:
     return None
 
 
-def _refuse_thousands_points(records: Records, column: str, cells: list[Any]) -> None:
+def _refuse_thousands_points(file: LogFile, column: str, cells: list[Any]) -> None:
     dotted = [cell for cell in cells if isinstance(cell, str) and "." in cell]
     grouped = all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell) for cell in dotted)
-    if dotted and grouped and (len(dotted) < len(cells) and records.delimiter == ";"):
+    if dotted and grouped and (len(dotted) < len(cells) and file.delimiter == ";"):
         raise ConfigError(
             f"{dotted[0]} in {column!r:.60} may hold a thousands separator or a decimal point. "
             "Save the file with plain numbers, such as 1234.5."

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.json_stream import get_nested, json_records
-from onbudget.planner.logs.parsing.log_file import LogFile
-from onbudget.planner.logs.parsing.records import records_of
+from onbudget.planner.logs.parsing.records import LogFile
 from onbudget.planner.logs.parsing.row import Row, as_label, outcome_of, time_of
 from onbudget.planner.logs.parsing.units import UNITS, duration_of
 
@@ -18,26 +17,24 @@ _JMETER_ROW = re.compile(
 def is_jmeter(file: LogFile) -> bool:
     if "<testResults" in file.head[:200]:
         raise ConfigError("this is JMeter's XML. Set jmeter.save.saveservice.output_format=csv.")
-    records = records_of(file)
-    if not records.has_header:
+    if not file.has_header:
         return bool(_JMETER_ROW.match(file.first_lines[0]))
-    return records.has("elapsed", "label") and bool(records.find("responseCode", "threadName"))
+    return file.has("elapsed", "label") and bool(file.find("responseCode", "threadName"))
 
 
 def read_jmeter(file: LogFile) -> Iterator[Row]:
     """JMeter's CSV. The duration is `elapsed`, because `Latency` ends at the first byte."""
-    records = records_of(file)
     if file.options.use("unit") not in (None, "ms"):
         raise ConfigError("JMeter's times are in ms. Leave --unit out.")
     names = ["timeStamp", "elapsed", "label", "responseCode", "responseMessage", "success", "URL"]
-    if not records.has_header:
+    if not file.has_header:
         # The later columns are known only if the file has all 17 default ones.
-        names = [*"12345", *(("8", "14") if len(records.columns) == 17 else names[5:])]
-    elapsed = names[1] = records.chosen("column") or names[1]
-    has_status, urls = records.has(names[3]), records.find(names[6])
-    has_urls = urls and any(url != "null" for url in records.sample(urls))
+        names = [*"12345", *(("8", "14") if len(file.columns) == 17 else names[5:])]
+    elapsed = names[1] = file.chosen("column") or names[1]
+    has_status, urls = file.has(names[3]), file.find(names[6])
+    has_urls = urls and any(url != "null" for url in file.first_cells(urls))
     previous, previous_label = None, None
-    cells = records.select(*names, records.chosen("key"))
+    cells = file.select(*names, file.chosen("key"))
     for when, took, label, code, message, success, url, key in cells:
         if str(message).startswith("Number of samples in transaction"):
             file.skip("summing up other rows")
@@ -67,22 +64,20 @@ _K6_METRIC = "http_req_duration"
 
 
 def is_k6(file: LogFile) -> bool:
-    records = records_of(file)
-    return records.has("metric_name", "metric_value") or (
-        records.has("metric", "type") and bool(records.find("data.value", "data.contains"))
+    return file.has("metric_name", "metric_value") or (
+        file.has("metric", "type") and bool(file.find("data.value", "data.contains"))
     )
 
 
 def read_k6(file: LogFile) -> Iterator[Row]:
     """k6's `--out json` and `--out csv`. Each metric of a request has its own record."""
-    return _k6_csv(file) if records_of(file).has("metric_name") else _k6_json(file)
+    return _k6_csv(file) if file.has("metric_name") else _k6_json(file)
 
 
 def _k6_csv(file: LogFile) -> Iterator[Row]:
-    records = records_of(file)
-    has_status = records.has("status")
+    has_status = file.has("status")
     names = ("metric_name", "metric_value", "timestamp", "status", "error", "method", "url", "name")
-    cells = records.select(*names, records.chosen("key"))
+    cells = file.select(*names, file.chosen("key"))
     for metric, value, when, status, error, method, url, name, key in cells:
         if metric.strip().lower() == _K6_METRIC:
             outcome = outcome_of(status if has_status else 200, error)
@@ -113,36 +108,29 @@ def _k6_url(url: str) -> str:
 def is_vegeta(file: LogFile) -> bool:
     if re.search(r"Result.{0,16}Attack.{0,16}Seq", file.head[:200], re.DOTALL):
         raise ConfigError("this is vegeta's binary form. Pipe it through `vegeta encode` first.")
-    records = records_of(file)
-    if records.has_header or not records.has("6"):
-        return records.has("latency", "code", "bytes_in", "bytes_out")
-    firsts = zip(records.sample("1")[:5], records.sample("2"), strict=False)
+    if file.has_header or not file.has("6"):
+        return file.has("latency", "code", "bytes_in", "bytes_out")
+    firsts = zip(file.first_cells("1")[:5], file.first_cells("2"), strict=False)
     return any(1e18 < duration_of(at) < 1e19 and duration_of(code) < 1000 for at, code in firsts)
 
 
 def read_vegeta(file: LogFile) -> Iterator[Row]:
     """The output of `vegeta encode`, as JSON or as CSV with no header. Times are in ns."""
-    records = records_of(file)
     names = ("timestamp", "code", "latency", "error", "method", "url")
-    if not records.has_header:
+    if not file.has_header:
         names = ("1", "2", "3", "6", "10", "11")
-    for when, code, took, error, method, url, key in records.select(*names, records.chosen("key")):
+    for when, code, took, error, method, url, key in file.select(*names, file.chosen("key")):
         # vegeta sends its targets as they are written, so each GET of a URL is the same request.
         key = key or (url if method == "GET" else "")
         ms, outcome = duration_of(took, UNITS["ns"]), outcome_of(code, error)
         yield Row(ms, outcome, time_of(str(when)), str(method), str(url), str(key))
 
 
-def is_hey(file: LogFile) -> bool:
-    return records_of(file).has("response-time", "DNS+dialup")
-
-
 def read_hey(file: LogFile) -> Iterator[Row]:
     """hey's `-o csv`, in seconds. hey writes no row for a request that got no response."""
-    records = records_of(file)
-    column = records.chosen("column") or "response-time"
+    column = file.chosen("column") or "response-time"
     unit = UNITS[file.options.use("unit") or "s"]
-    has_status = records.has("status-code")
-    for took, status, offset in records.select(column, "status-code", "offset"):
+    has_status = file.has("status-code")
+    for took, status, offset in file.select(column, "status-code", "offset"):
         outcome = outcome_of(status if has_status else 200)
         yield Row(duration_of(took, unit), outcome, time_of(str(offset)))

@@ -8,22 +8,18 @@ from collections.abc import Iterator
 from prometheus_client.parser import text_string_to_metric_families
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import LogFile
-from onbudget.planner.logs.parsing.records import quote_names
+from onbudget.planner.logs.parsing.records import LogFile, quote_names
 from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, Row, outcome_of
 from onbudget.planner.logs.parsing.units import unit_for
 
 _BUCKET = re.compile(r"^\s*([a-zA-Z_:][\w:]*)_bucket ?\{")
-_TYPE = re.compile(r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)")
+_TYPE = r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)"
+SCRAPE_LINE = re.compile(f"{_TYPE}|{_BUCKET.pattern}")
 _STATUS = re.compile(r"(http_)?(response_)?(status|code|status_?code)(_class)?")
 _METHOD = re.compile(r"(http_)?(request_)?method|verb")
 _ROUTE = re.compile(r"(http_)?(route|handler|path|uri|url|endpoint|target|view)")
 
 Series = dict[tuple[tuple[str, str], ...], dict[float, float]]
-
-
-def is_histogram(file: LogFile) -> bool:
-    return bool(file.sample(_TYPE) or file.sample(_BUCKET))
 
 
 def read_histogram(file: LogFile) -> Iterator[Row]:

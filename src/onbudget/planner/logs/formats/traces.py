@@ -7,14 +7,12 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.json_stream import get_nested, json_paths, values_at
-from onbudget.planner.logs.parsing.log_file import LogFile
+from onbudget.planner.logs.parsing.json_stream import get_nested, values_at
+from onbudget.planner.logs.parsing.records import LogFile
 from onbudget.planner.logs.parsing.row import Row, as_label, outcome_of, time_of
 from onbudget.planner.logs.parsing.units import UNITS, duration_of
 
-
-def is_har(file: LogFile) -> bool:
-    return bool({"log.entries", "log.pages", "log.creator"} & set(json_paths(file)))
+HAR_PATH = re.compile(r"log\.(entries|pages|creator)")
 
 
 def read_har(file: LogFile) -> Iterator[Row]:
@@ -84,24 +82,16 @@ def _objects_in(value: Any) -> list[dict[str, Any]]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
-_OTLP_SPANS = re.compile(r".*\.(scope_?spans|instrumentation_?library_?spans)", re.IGNORECASE)
-_OTLP_KINDS = {
-    "2": "server",
-    "SPAN_KIND_SERVER": "server",
-    "3": "client",
-    "SPAN_KIND_CLIENT": "client",
-}
-
-
-def is_otlp(file: LogFile) -> bool:
-    # The file exporter may write metrics and logs first.
-    signals = {"resourceSpans", "resourceMetrics", "resourceLogs"}
-    return any(_OTLP_SPANS.fullmatch(path) or path in signals for path in json_paths(file))
+_OTLP_SCOPES = re.compile(r"(?i:.*\.(scope_?spans|instrumentation_?library_?spans))")
+# The file exporter may write metrics and logs first.
+OTLP_PATH = re.compile(rf"{_OTLP_SCOPES.pattern}|resource(Spans|Metrics|Logs)")
+_OTLP_KINDS = dict.fromkeys(("2", "SPAN_KIND_SERVER"), "server")
+_OTLP_KINDS |= dict.fromkeys(("3", "SPAN_KIND_CLIENT"), "client")
 
 
 def read_otlp(file: LogFile) -> Iterator[Row]:
     """OTLP JSON, from the Collector's file exporter or from the API of Tempo or Jaeger."""
-    scopes = next(filter(_OTLP_SPANS.fullmatch, json_paths(file)), "resourceSpans.item.scopeSpans")
+    scopes = next(filter(_OTLP_SCOPES.fullmatch, file.json_paths), "resourceSpans.item.scopeSpans")
     return _http_rows(file, map(_otlp_span, values_at(file, f"{scopes}.item.spans.item")))
 
 
@@ -122,16 +112,12 @@ def _otlp_span(span: dict[str, Any]) -> _TraceSpan:
     return _TraceSpan(kind, time, ms, str(span.get("name")), attributes)
 
 
-_JAEGER_SPANS = re.compile(r"((?:item\.)?(?:data\.item\.)?spans\.item)\.operationName")
-
-
-def is_jaeger(file: LogFile) -> bool:
-    return any(map(_JAEGER_SPANS.fullmatch, json_paths(file)))
+JAEGER_PATH = re.compile(r"((?:item\.)?(?:data\.item\.)?spans\.item)\.operationName")
 
 
 def read_jaeger(file: LogFile) -> Iterator[Row]:
     """Jaeger's JSON, from its UI or its query API. Times are in microseconds."""
-    path = next(found[1] for each in json_paths(file) if (found := _JAEGER_SPANS.fullmatch(each)))
+    path = next(found[1] for each in file.json_paths if (found := JAEGER_PATH.fullmatch(each)))
     return _http_rows(file, map(_jaeger_span, values_at(file, path)))
 
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.log_file import MIB, LogFile
+from onbudget.planner.logs.parsing.text_file import MIB, TextFile
 
 MAX_DEPTH = 200
 """In a HAR file, Chrome nests a request's call stack one level deeper for every await."""
@@ -55,21 +55,20 @@ class _LimitedReader:
         return data
 
 
-def json_paths(file: LogFile) -> list[str]:
+def json_paths(file: TextFile) -> list[str]:
     """The paths that occur at the start of a JSON text, such as "log.entries.item", in order."""
     found: dict[str, None] = {}
     if _OPENS.match(file.head):
         found[""] = None  # Older versions of ijson yield nothing from a block that has an error.
         pieces = (file.head[at : at + 16384] for at in range(0, len(file.head), 16384))
+        events = ijson.parse(_LimitedReader(pieces), multiple_values=True)
         with suppress(*_INVALID):
-            for path, _, _ in islice(
-                ijson.parse(_LimitedReader(pieces), multiple_values=True), 20_000
-            ):
+            for path, _, _ in islice(events, 20_000):
                 found[path] = None
     return list(found)
 
 
-def values_at(file: LogFile, path: str) -> Iterator[dict[str, Any]]:
+def values_at(file: TextFile, path: str) -> Iterator[dict[str, Any]]:
     reader = _LimitedReader(file.chunks())
     try:
         for value in ijson.items(reader, path, multiple_values=True):
@@ -94,7 +93,7 @@ def _object_in(line: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _record_path(file: LogFile) -> str | None:
+def _record_path(file: TextFile) -> str | None:
     """Where a document keeps its records, or `None` if there is one on each line."""
     if not _OPENS.match(file.head) or _object_in(file.first_lines[0]) is not None:
         return None
@@ -103,19 +102,18 @@ def _record_path(file: LogFile) -> str | None:
     return None if any(map(_object_in, file.first_lines[1:3])) else ""
 
 
-def first_json_records(file: LogFile) -> list[dict[str, Any]]:
+def first_json_records(file: TextFile) -> list[dict[str, Any]]:
     """Empty if the text is not JSON."""
     if (path := _record_path(file)) is None:
         return [record for line in file.first_lines if (record := _object_in(line))]
-    found: list[Any] = []
+    values = ijson.items(_LimitedReader([file.head]), path, multiple_values=True)
+    found: list[dict[str, Any]] = []
     with suppress(*_INVALID):
-        found.extend(
-            islice(ijson.items(_LimitedReader([file.head]), path, multiple_values=True), 2000)
-        )
-    return [record for record in found if isinstance(record, dict)]
+        found.extend(value for value in islice(values, 2000) if isinstance(value, dict))
+    return found
 
 
-def json_records(file: LogFile, containing: str = "") -> Iterator[dict[str, Any]]:
+def json_records(file: TextFile, containing: str = "") -> Iterator[dict[str, Any]]:
     """Each record. Lines without `containing` may be skipped without being parsed."""
     if (path := _record_path(file)) is not None:
         yield from values_at(file, path)

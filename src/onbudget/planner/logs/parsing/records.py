@@ -9,20 +9,18 @@ from functools import lru_cache
 from itertools import islice
 from operator import itemgetter
 from statistics import mode
-from typing import Any
+from typing import IO, Any
 
 from onbudget.errors import ConfigError
-from onbudget.planner.logs.parsing.json_stream import first_json_records, get_nested, json_records
-from onbudget.planner.logs.parsing.log_file import MAX_LINE, LogFile
+from onbudget.planner.logs.parsing import json_stream
+from onbudget.planner.logs.parsing.json_stream import get_nested, json_records
+from onbudget.planner.logs.parsing.text_file import MAX_LINE, ReadOptions, TextFile
 
 MAX_COLUMNS = 2000
 
 _NUMBER = re.compile(r"\s*[-+]?\.?\d")
-_SUMMARIES = {
-    spelling(word)
-    for word in ("total", "totals", "grand total", "sum", "average", "mean", "aggregated")
-    for spelling in (str.lower, str.upper, str.title)
-}
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "aggregated")
+_SUMMARIES = {spelling for word in _TOTALS for spelling in (word, word.upper(), word.title())}
 
 
 @lru_cache(maxsize=256)
@@ -31,40 +29,34 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
-class Records:
-    """A CSV file with no header has the columns "1", "2" and so on."""
+class LogFile(TextFile):
+    """A text, seen as JSON or else as CSV. With no header, the columns are "1", "2" and so on."""
 
-    def __init__(self, file: LogFile) -> None:
-        self.file = file
-        self._paths: dict[str, tuple[str, ...]] = {}
-        self._json_sample = first_json_records(file)
-        self._rows: list[list[str]] = []
-        self.has_header, self.delimiter = True, ""
-        if self._json_sample:
-            self._paths = {
-                ".".join(path): path for each in self._json_sample for path in _leaves(each)
-            }
-            self.columns = list(self._paths)[:MAX_COLUMNS]
-        else:
+    def __init__(self, stream: IO[bytes], options: ReadOptions) -> None:
+        super().__init__(stream, options)
+        self.json_paths = json_stream.json_paths(self)
+        self.json_sample = json_stream.first_json_records(self)
+        self._paths = {".".join(path): path for each in self.json_sample for path in _leaves(each)}
+        self.columns, self.has_header, self.delimiter = list(self._paths)[:MAX_COLUMNS], True, ""
+        if not self.json_sample:
             self._find_header()
         self._by_normal_name = {normalize_name(name): name for name in reversed(self.columns)}
 
     def _find_header(self) -> None:
         csv.field_size_limit(MAX_LINE)
-        lines = self.file.first_lines
-        self.delimiter = max(",;\t|", key=lambda mark: _layout(lines, mark)[0])
-        _, at, width = _layout(lines, self.delimiter)
-        rows = _parse(lines, self.delimiter, 2000)
+        self.delimiter = max(",;\t|", key=lambda mark: _layout(self.first_lines, mark)[0])
+        _, at, width = _layout(self.first_lines, self.delimiter)
+        rows = _parse(self.first_lines, self.delimiter, 2000)
         self.has_header, self._above = at >= 0, at + 1
         names = rows[at] if self.has_header else [""] * width
         self.columns = [name.strip() or str(n) for n, name in enumerate(names[:MAX_COLUMNS], 1)]
         self._rows = rows[at + 1 :]
 
-    def find(self, *names: str) -> str | None:
+    def find(self, *names: str | None) -> str | None:
         """The first of `names` that is a column, as the file spells it."""
         spellings = (
             name if name in self.columns else self._by_normal_name.get(normalize_name(name))
-            for name in names
+            for name in filter(None, names)
         )
         return next(filter(None, spellings), None)
 
@@ -73,19 +65,16 @@ class Records:
 
     def chosen(self, option: str) -> str | None:
         """The column that `--column` or `--key` names."""
-        name = self.file.options.use(option)
-        if name and not self.has(name):
-            if option == "key" and name == "url":
-                return None
-            raise ConfigError(
-                f"--{option} {name}: no such column. It has {quote_names(self.columns)}."
-            )
-        return self.find(name) if name else None
+        name = self.options.use(option)
+        if name and not self.has(name) and (option, name) != ("key", "url"):
+            columns = quote_names(self.columns)
+            raise ConfigError(f"--{option} {name}: no such column. It has {columns}.")
+        return self.find(name)
 
-    def sample(self, column: str) -> list[Any]:
+    def first_cells(self, column: str) -> list[Any]:
         """The first cells of a column, without the empty ones."""
-        if self._json_sample:
-            cells = [get_nested(record, *self._paths[column]) for record in self._json_sample]
+        if self.json_sample:
+            cells = [get_nested(record, *self._paths[column]) for record in self.json_sample]
         else:
             at = self.columns.index(column)
             cells = [row[at].strip() for row in self._rows if len(row) > at]
@@ -93,12 +82,12 @@ class Records:
 
     def select(self, *names: str | None) -> Iterator[Sequence[Any]]:
         """Those cells of each row, with "" for a column that is not there."""
-        columns = [self.find(name) if name else None for name in names]
-        return self._json(columns) if self._json_sample else self._csv(columns)
+        columns = list(map(self.find, names))
+        return self._json(columns) if self.json_sample else self._csv(columns)
 
     def _json(self, columns: list[str | None]) -> Iterator[Sequence[Any]]:
         wanted = [(at, self._paths[name]) for at, name in enumerate(columns) if name]
-        for record in json_records(self.file):
+        for record in json_records(self):
             cells: list[Any] = [""] * len(columns)
             for at, path in wanted:
                 cell = record.get(path[0]) if len(path) == 1 else get_nested(record, *path)
@@ -109,9 +98,8 @@ class Records:
     def _csv(self, columns: list[str | None]) -> Iterator[Sequence[Any]]:
         places = [self.columns.index(name) if name else -1 for name in columns]
         pick, min_width, width = itemgetter(*places), max(places) + 1, len(self.columns)
-        lines = self.file.lines()
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
-        above, first_line, last_line, skip = self._above, 1, 0, self.file.skip
+        reader = csv.reader(self.lines(), delimiter=self.delimiter, skipinitialspace=True)
+        above, first_line, last_line, skip = self._above, 1, 0, self.skip
         names = set(self.columns if self.has_header else ())
         names |= {f"\ufeff{name}" for name in names} | {f'\ufeff"{name}"' for name in names}
         try:
@@ -145,11 +133,6 @@ class Records:
             )
 
 
-@lru_cache(maxsize=1)
-def records_of(file: LogFile) -> Records:
-    return Records(file)
-
-
 def quote_names(names: Sequence[str], width: int = 80) -> str:
     return ", ".join(repr(name)[:width] for name in names[:30]) + ", ..." * (len(names) > 30)
 
@@ -177,19 +160,14 @@ def _layout(lines: list[str], delimiter: str) -> tuple[tuple[int, ...], int, int
     rows = _parse(lines, delimiter, 60)
     width = mode(map(len, rows[::-1])) if rows else 0
     has_number = [any(map(_NUMBER.match, row)) for row in rows] + [True]
+    names = [sum(bool(normalize_name(cell[:80])) for cell in row[:MAX_COLUMNS]) for row in rows]
     headers = [
-        (
-            sum(bool(normalize_name(cell[:80])) for cell in row[:MAX_COLUMNS]),
-            has_number[at + 1],
-            -at,
-        )
+        (names[at], has_number[at + 1], -at)
         for at, row in enumerate(rows[:30])
         if not has_number[at] and len(row) >= width - (not rows[-1][-1].strip())
     ]
     # With the wrong delimiter, any line of words looks like a header. A real one precedes numbers.
     if headers and max(headers)[0] == 1 and len(rows) > 1:
         headers = [each for each in headers if -each[2] < has_number.index(True) < len(rows)]
-    if not headers:
-        return (0, width), -1, width
-    names, _, at = max(headers)
-    return (names, width), -at, width
+    count, _, place = max(headers, default=(0, False, 1))
+    return (count, width), -place, width

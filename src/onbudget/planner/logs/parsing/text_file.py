@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import IO, Any
 
 from onbudget.errors import ConfigError
@@ -55,7 +54,7 @@ class _Counted(io.RawIOBase):
         return len(data)
 
 
-class LogFile:
+class TextFile:
     """`head` is the start of the text, for detecting the format. The rest can be read only once."""
 
     def __init__(self, file: IO[bytes], options: ReadOptions) -> None:
@@ -65,14 +64,10 @@ class LogFile:
         stream: Any = gzip.open(buffered) if buffered.peek(2)[:2] == b"\x1f\x8b" else buffered  # noqa: SIM115
         self._text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
         self.head = self._text.read(MIB)
+        self.first_lines = [line for line in self.head.split("\n", 2000)[:2000] if line.strip()]
 
     def skip(self, why: str, count: int = 1) -> None:
         self.options.skipped[why] += count
-
-    @cached_property
-    def first_lines(self) -> list[str]:
-        lines = self.head.split("\n", 2000)[:2000]
-        return [line for line in lines if line.strip()]
 
     def sample(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         return [found for line in self.first_lines if (found := pattern.search(line[:16384]))]
@@ -110,12 +105,12 @@ class LogFile:
 
 
 @contextmanager
-def open_log(path: str, options: ReadOptions) -> Iterator[LogFile]:
-    """Open a plain or gzip file, or "-" for standard input. Errors get the file's name."""
+def open_log(path: str) -> Iterator[IO[bytes]]:
+    """Open a file, or "-" for standard input. Errors while it is read get the file's name."""
     name = "standard input" if path == "-" else path
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            yield LogFile(file, options)
+            yield file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ConfigError(f"{name}: the gzip data is damaged or truncated: {error}.") from None
     except OSError as error:
