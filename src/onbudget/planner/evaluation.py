@@ -60,6 +60,7 @@ class Evaluation(Figures):
     reached: tuple[float, ...]
     kinds: tuple[Figures, ...]
     error: tuple[float, float]
+    worst_case: float
 
     @property
     def feasible(self) -> bool:
@@ -68,10 +69,6 @@ class Evaluation(Figures):
     @property
     def timeouts(self) -> tuple[float, ...]:
         return self.policy.timeouts or ()
-
-    @property
-    def worst_case(self) -> float:
-        return worst_case(self.policy)
 
     @property
     def retries_per_success(self) -> float:
@@ -98,19 +95,14 @@ def policy_for(model: Model, timeouts: Iterable[Duration], slo: Slo, hedge: bool
     return Policy(timeouts=timeouts, backoff=model.backoff, total=slo.budget, hedge=hedge)
 
 
-def worst_case(policy: Policy) -> float:
-    longest = sum(policy.timeouts or ()) + policy.total_backoff(policy.max_attempts)
-    return round(min(longest, policy.call_limit), 6)
-
-
 def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -> Evaluation:
     """Evaluate a policy that `policy_for` made."""
     evaluator = _evaluator(model, policy)
-    shares = evaluator.table.shares[:, 0]
+    shares, reached = evaluator.table.shares[:, 0], np.concatenate(evaluator.reached)
     ranks = sorted({*slo.percentiles, *USUAL_RANKS})
-    reached = np.concatenate(evaluator.reached)
     success = _rounded(evaluator.success[0] @ shares)
-    worst = worst_case(policy)
+    pauses = policy.total_backoff(policy.max_attempts)
+    worst = round(min(sum(policy.timeouts or ()) + pauses, policy.call_limit), 6)
     times = {rank: float(_percentile(evaluator, rank, worst, shares)[0]) for rank in ranks}
 
     lines = []
@@ -129,14 +121,11 @@ def evaluate(model: Model, policy: Policy, slo: Slo, *, by_kind: bool = False) -
             own_success = _rounded(evaluator.success[0, kind])
             kinds.append(Figures(own_success, _rounded(attempts), percentiles))
 
-    pauses = policy.total_backoff(policy.max_attempts)
-    error = (
-        evaluator.pooling_factor * (1 + model.rounding) - 1,
-        pauses / 2 / FINE.pauses + (evaluator.pooling_factor - 1) * MS / SECOND,
-    )
+    pooled = evaluator.pooling_factor
+    error = pooled * (1 + model.rounding) - 1, pauses / 2 / FINE.pauses + (pooled - 1) * MS / SECOND
     steps = tuple(map(_rounded, reached @ shares))
-    attempts = _rounded(reached.sum(axis=0) @ shares)
-    return Evaluation(success, attempts, times, policy, tuple(lines), steps, tuple(kinds), error)
+    figures = success, _rounded(reached.sum(axis=0) @ shares), times
+    return Evaluation(*figures, policy, tuple(lines), steps, tuple(kinds), error, worst)
 
 
 def meets(model: Model, policy: Policy, slo: Slo) -> bool:

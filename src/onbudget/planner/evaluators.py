@@ -7,7 +7,7 @@ within a kind, so a branch needs only its chance and the times at which its atte
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,15 +51,18 @@ class Evaluator(ABC):
         self.success = np.zeros((len(ladders), table.size))
         self.reached: list[Floats] = []
         """For each rung, the chance that its attempt is made."""
+        self._endings: list[Any] = []
+        """The ways in which a call can end, in the form that the subclass's `ended_by` needs."""
 
         start = np.zeros(groups)
         branches = Branches(np.arange(groups), np.ones(groups), start, np.zeros((groups, 0)))
         for step in range(ladders.shape[1]):
             self.work += len(branches.group)
+            self.reached.append(self._sum(branches.group, self._chance_of_attempt(branches)))
             rungs = ladders[branches.group // table.size, step:]
             latest = np.minimum(rungs.sum(axis=1), budget - branches.now)
             if step + 1 == ladders.shape[1]:
-                self._last_step(branches, latest)
+                self._wait_out(branches, latest)
             else:
                 rung = np.minimum(rungs[:, 0], latest)
                 branches = self._pool(self._step(branches, rung, latest, table.pauses(step + 2)))
@@ -69,12 +72,15 @@ class Evaluator(ABC):
         """Count an attempt that is not the last. Return the branches on which another follows."""
 
     @abstractmethod
-    def _last_step(self, branches: Branches, latest: Floats) -> None:
-        """Count the attempt on the last rung."""
+    def _wait_out(self, branches: Branches, latest: Floats) -> None:
+        """Count an attempt that no other follows, and that may run for `latest`."""
 
     @abstractmethod
     def ended_by(self, time: Floats) -> Floats:
         """The chance that the call has succeeded or failed by `time` (a value for each kind)."""
+
+    def _chance_of_attempt(self, branches: Branches) -> Floats:
+        return branches.chance
 
     def _sum(self, group: Ints, chances: Floats) -> Floats:
         sums = np.bincount(group, chances, self._groups)
@@ -89,8 +95,7 @@ class Evaluator(ABC):
 
     def _failures(self, branches: Branches, rung: Floats) -> Branches:
         """The branches on which the attempt fails before its rung, at the time when it fails."""
-        table = self.table
-        kind = branches.group % table.size
+        table, kind = self.table, branches.group % self.table.size
         times = np.minimum(table.failure_times[kind], rung[:, None] - 1)
         chances = table.failed[table.index_at(kind[:, None], times)]
         chances[:, 1:] -= chances[:, :-1].copy()
@@ -112,8 +117,7 @@ class Evaluator(ABC):
         """Merge branches that have the same future, or nearly the same if there are too many."""
         if len(branches.group) == 0 or not self.table.starts_vary:
             return branches
-        resolution = self.table.resolution
-        pooling = self._pooling
+        resolution, pooling = self.table.resolution, self._pooling
         times = np.column_stack([branches.now, branches.running])
         common = branches.chance >= (resolution.rare if pooling else 0)
         while True:
@@ -150,44 +154,35 @@ class _Wait(NamedTuple):
 
 
 class _Sequential(Evaluator):
-    def __init__(self, table: OutcomeTable, ladders: Floats, budget: float) -> None:
-        self._waits: list[_Wait] = []
-        super().__init__(table, ladders, budget)
-
     def _step(self, branches: Branches, rung: Floats, latest: Floats, pauses: Floats) -> Branches:
         table, (group, chance, now, _) = self.table, branches
-        self.reached.append(self._sum(group, chance))
         at = table.index_at(group % table.size, rung - 1)
         fits = self._chance_to_fit(now + rung, pauses)
         self.success += self._sum(group, chance * fits * table.succeeded[at])
         # If no other attempt fits, this one keeps the rest of the ladder's time. That counts its
         # early failures as ends, although they may leave time to retry, so we subtract them.
         self._wait_out(branches.scaled(1 - fits), latest[fits < 1])
-        self._waits.append(_Wait(group, now, rung, chance * fits, chance * (fits - 1), 0 * now))
+        self._endings.append(_Wait(group, now, rung, chance * fits, chance * (fits - 1), 0 * now))
 
         failed = self._failures(branches, rung)
         ended = failed.scaled(1 - self._chance_to_fit(failed.now, pauses))
         zero = 0 * ended.now
-        self._waits.append(_Wait(ended.group, ended.now, zero, zero, zero, ended.chance))
+        self._endings.append(_Wait(ended.group, ended.now, zero, zero, zero, ended.chance))
 
         timed_out = 1 - table.answered[at] - table.failed[at]
         cut = branches._replace(now=now + rung).scaled(timed_out)
         return self._after_pause(failed.plus(cut), pauses)
-
-    def _last_step(self, branches: Branches, latest: Floats) -> None:
-        self.reached.append(self._sum(branches.group, branches.chance))
-        self._wait_out(branches, latest)
 
     def _wait_out(self, branches: Branches, latest: Floats) -> None:
         table, (group, chance, now, _) = self.table, branches
         at = table.index_at(group % table.size, latest - 1)
         self.success += self._sum(group, chance * table.succeeded[at])
         timed_out = 1 - table.answered[at] - table.failed[at]
-        self._waits.append(_Wait(group, now, latest, chance, chance, chance * timed_out))
+        self._endings.append(_Wait(group, now, latest, chance, chance, chance * timed_out))
 
     @cached_property
     def _all_waits(self) -> tuple[Ints, _Wait]:
-        waits = _Wait(*map(np.concatenate, zip(*self._waits, strict=True)))
+        waits = _Wait(*map(np.concatenate, zip(*self._endings, strict=True)))
         return waits.group % self.table.size, waits
 
     def ended_by(self, time: Floats) -> Floats:
@@ -211,12 +206,7 @@ class _Race(NamedTuple):
 
 
 class _Hedged(Evaluator):
-    def __init__(self, table: OutcomeTable, ladders: Floats, budget: float) -> None:
-        self._races: list[_Race] = []
-        super().__init__(table, ladders, budget)
-
     def _step(self, branches: Branches, rung: Floats, latest: Floats, pauses: Floats) -> Branches:
-        self._count_attempt(branches)
         hedged = self._started(branches)._replace(now=branches.now + rung)
         fits = self._has_time(hedged.now)
         self._finish(hedged.only(~fits), (branches.now + latest)[~fits], rung[~fits])
@@ -233,8 +223,7 @@ class _Hedged(Evaluator):
             self._finish(failed._replace(running=running).scaled(blocked), end, 0 * end)
         return hedged.only(fits).plus(self._after_pause(failed._replace(running=running), pauses))
 
-    def _last_step(self, branches: Branches, latest: Floats) -> None:
-        self._count_attempt(branches)
+    def _wait_out(self, branches: Branches, latest: Floats) -> None:
         self._finish(self._started(branches), branches.now + latest, 0 * latest)
 
     def _started(self, branches: Branches) -> Branches:
@@ -256,10 +245,10 @@ class _Hedged(Evaluator):
         columns = np.where(branches.running < 0, 1, chances).T
         return np.asarray(math.prod(columns, start=branches.chance))
 
-    def _count_attempt(self, branches: Branches) -> None:
+    def _chance_of_attempt(self, branches: Branches) -> Floats:
         answered = self.table.answered[self._index_at(branches, branches.now[:, None] - 1)]
         unanswered = 1 - self._early_failure(branches, self._rungs(branches)) - answered
-        self.reached.append(self._sum(branches.group, self._joint(branches, unanswered)))
+        return self._joint(branches, unanswered)
 
     def _finish(self, branches: Branches, end: Floats, newest_rung: Floats) -> None:
         if len(end) == 0:
@@ -267,7 +256,7 @@ class _Hedged(Evaluator):
         table, rungs = self.table, self._rungs(branches)
         rungs[:, -1] = newest_rung
         race = _Race(branches, early := self._early_failure(branches, rungs), end)
-        self._races.append(race)
+        self._endings.append(race)
         unanswered = 1 - early - table.answered[self._index_at(branches, end[:, None] - 1)]
         answered = self._joint(branches, 1 - early) - self._joint(branches, unanswered)
         self.success += self._sum(branches.group, answered - self._final_first(race))
@@ -292,7 +281,7 @@ class _Hedged(Evaluator):
 
     def ended_by(self, time: Floats) -> Floats:
         table, ended = self.table, np.zeros_like(self.success)
-        for branches, early, end in self._races:
+        for branches, early, end in self._endings:
             when = time[branches.group % table.size]
             at = self._index_at(branches, when[:, None])
             unanswered = self._joint(branches, 1 - early - table.answered[at])

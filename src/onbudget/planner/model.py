@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -25,6 +24,9 @@ SLACK = 0.005
 MORE_FAULTS = 1.1
 GRID = 0.001
 """A log-normal attempt's time is rounded up by at most this share."""
+# Only one draw in a billion is more than six standard deviations above the mean.
+_SCORES = np.linspace(-6, 6, 4001)
+_SHARES_BELOW = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in _SCORES.tolist()])
 
 
 class Result(IntEnum):
@@ -115,31 +117,19 @@ def _kind(request: Request, effects: dict[tuple[float, Result], float]) -> Kind:
         times, weights = _log_normal_grid(request.latency, delays[good], chances[good])
     else:
         times, weights = delays[good] + request.latency, chances[good]
-    return Kind(
-        request.name,
-        request.share,
-        np.concatenate([times, delays[~good]]),
-        np.concatenate([weights, chances[~good]]),
-        np.concatenate([np.full(len(times), Result.SUCCESS), results[~good]]).astype(np.int64),
-    )
+    seconds, weights = np.append(times, delays[~good]), np.append(weights, chances[~good])
+    results = np.append(np.full(len(times), Result.SUCCESS), results[~good]).astype(np.int64)
+    return Kind(request.name, request.share, seconds, weights, results)
 
 
 def _log_normal_grid(latency: LogNormal, delays: Floats, chances: Floats) -> tuple[Floats, Floats]:
     """A log-normal latency plus each of `delays`, as chances on a geometric grid of times."""
-    scores, shares = _normal()
-    work = latency.median * np.exp(latency.sigma * scores)
+    work = latency.median * np.exp(latency.sigma * _SCORES)
     first, last = max(work[0], 1e-6), work[-1] + delays.max(initial=0)
     steps = math.ceil(math.log(max(last / first, 1)) / math.log1p(GRID))
     times = first * (1 + GRID) ** np.arange(steps + 2.0)
     below = np.zeros_like(times)
     for delay, chance in zip(delays, chances, strict=True):
-        below += chance * np.interp(times - delay, work, shares, left=0, right=1)
+        below += chance * np.interp(times - delay, work, _SHARES_BELOW, left=0, right=1)
     weights = np.diff(below, prepend=0)
     return times[weights > 0], weights[weights > 0]
-
-
-@cache
-def _normal() -> tuple[Floats, Floats]:
-    # Only one draw in a billion is more than six standard deviations above the mean.
-    scores = np.linspace(-6, 6, 4001)
-    return scores, np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in scores.tolist()])

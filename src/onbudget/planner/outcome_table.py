@@ -61,10 +61,8 @@ class OutcomeTable:
         self._keys = np.concatenate(keys)
         self.succeeded, self.failed, self.final = np.hstack(sums)
         self.answered = self.succeeded + self.final
-        self.failure_times, self.pooling = _failure_times(
-            kinds, Result.RETRYABLE, resolution.failures
-        )
-        self.final_times, _ = _failure_times(kinds, Result.FINAL, resolution.failures)
+        self.failure_times, self.pooling = self._failure_times(kinds, Result.RETRYABLE)
+        self.final_times, _ = self._failure_times(kinds, Result.FINAL)
 
         self.policy = Policy(backoff=models[0].backoff)
         self.starts_vary = bool(self.policy.backoff or self.failure_times.size)
@@ -81,6 +79,20 @@ class OutcomeTable:
         draws = [step / count for step in reversed(range(count))]
         return microseconds([self.policy.pause_before(attempt, draw) for draw in draws])
 
+    def _failure_times(self, kinds: Sequence[Kind], result: Result) -> tuple[Floats, float]:
+        """A row of a few times for each kind, and the share by which they were pooled."""
+        rows, widest = [], 0.0
+        for kind in kinds:
+            times = pooled = np.unique(_times(kind)[kind.results == result])
+            pooling = 0.0
+            while len(pooled) > self.resolution.failures:
+                pooling = max(pooling * 1.5, 0.001)
+                pooled = times[np.diff(pool_numbers(times, pooling), append=-1) != 0]
+            rows.append(pooled)
+            widest = max(widest, pooling)
+        width = max(map(len, rows))
+        return np.array([[*row, *[_NEVER] * (width - len(row))] for row in rows]), widest
+
 
 def _times(kind: Kind) -> Floats:
     return np.minimum(microseconds(kind.seconds), _NEVER)
@@ -89,20 +101,3 @@ def _times(kind: Kind) -> Floats:
 def pool_numbers(times: Floats, pooling: float) -> Ints:
     """Times that differ by less than the share `pooling` mostly get the same number."""
     return (np.log(times + MS) / math.log1p(pooling) if pooling else times).astype(np.int64)
-
-
-def _failure_times(kinds: Sequence[Kind], result: Result, most: int) -> tuple[Floats, float]:
-    """A row of at most `most` times for each kind, and the share by which they were pooled."""
-    rows, widest = [], 0.0
-    for kind in kinds:
-        times = pooled = np.unique(_times(kind)[kind.results == result])
-        pooling = 0.0
-        while len(pooled) > most:
-            pooling = max(pooling * 1.5, 0.001)
-            pooled = times[np.diff(pool_numbers(times, pooling), append=-1) != 0]
-        rows.append(pooled)
-        widest = max(widest, pooling)
-    instants = np.full((len(kinds), max(map(len, rows))), _NEVER)
-    for padded, row in zip(instants, rows, strict=True):
-        padded[: len(row)] = row
-    return instants, widest

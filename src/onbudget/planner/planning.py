@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,8 @@ QUOTA_MARGIN = 1.3
 """Retries come in bursts, and a quota that earns only their average would often be empty."""
 
 _SUCCESSES = (0.99999, 0.9999, 0.9995, 0.999, 0.998, 0.995, *(n / 100 for n in range(99, -1, -1)))
-_LIMITS = sorted(
-    {
-        round(digits * 10**power) / 1000
-        for power in range(-1, 6)
-        for digits in (*range(10, 30), *range(30, 100, 5))
-    }
-)
+_DIGITS = (*range(10, 30), *range(30, 100, 5))
+_LIMITS = sorted({round(digits * 10**power) / 1000 for power in range(-1, 6) for digits in _DIGITS})
 
 
 @dataclass(frozen=True)
@@ -50,11 +45,11 @@ class Plan(Evaluation):
 
     model: Model
     slo: Slo
-    searched: bool
     headroom: float | None
     outage_attempts: float
-    alternatives: Mapping[str, Evaluation]
-    nearest: Slo | None
+    searched: bool = False
+    alternatives: Mapping[str, Evaluation] = field(default_factory=dict)
+    nearest: Slo | None = None
 
     def as_json(self) -> dict[str, Any]:
         policy = self.policy
@@ -141,12 +136,9 @@ def find_plan(model: Model, slo: Slo, hedge: bool = False, *, alternatives: bool
             if other := cheapest_ladder(model, goal, not hedge, most_headroom=not model.rounding):
                 others["unhedged" if hedge else "hedged"] = policy(other, not hedge, goal)
                 break
-    return replace(
-        _plan(model, slo, policy(ladder, hedge), aim),
-        searched=True,
-        alternatives={name: evaluate(model, other, slo) for name, other in others.items()},
-        nearest=nearest,
-    )
+    compared = {name: evaluate(model, other, slo) for name, other in others.items()}
+    result = _plan(model, slo, policy(ladder, hedge), aim)
+    return replace(result, searched=True, alternatives=compared, nearest=nearest)
 
 
 def cheapest_ladder(
@@ -182,17 +174,8 @@ def _plan(model: Model, slo: Slo, policy: Policy, aim: Slo) -> Plan:
     if aim and meets(model, policy, aim) and not misses(HEADROOMS[0]):
         headroom = HEADROOMS[bisect_left(HEADROOMS, True, lo=1, key=misses) - 1]
     unanswered = Kind("unanswered", 1, np.zeros(0), np.zeros(0), np.zeros(0, np.int64))
-    outage = evaluate(Model([unanswered], model.backoff), policy, Slo())
-    return Plan(
-        **vars(evaluation),
-        model=model,
-        slo=slo,
-        searched=False,
-        headroom=headroom,
-        outage_attempts=outage.attempts_per_call,
-        alternatives={},
-        nearest=None,
-    )
+    outage = evaluate(Model([unanswered], model.backoff), policy, Slo()).attempts_per_call
+    return Plan(**vars(evaluation), model=model, slo=slo, headroom=headroom, outage_attempts=outage)
 
 
 def _most_success(model: Model, slo: Slo, wanted: float, hedge: bool) -> Slo:
@@ -206,20 +189,16 @@ def _nearest(model: Model, slo: Slo, hedge: bool) -> Slo:
     Success comes first, so that no call is given up if more time would save it.
     """
     kept = _most_success(model, Slo(), slo.success or 0.0, hedge)
-
-    def limits_from(limit: float) -> list[float]:
-        return [limit, *(later for later in _LIMITS if limit < later <= LONGEST)]
-
     for rank, limit in slo.percentiles.items():
-        looser = [
-            replace(kept, percentiles={**kept.percentiles, rank: t}) for t in limits_from(limit)
-        ]
+        looser = [replace(kept, percentiles={**kept.percentiles, rank: t}) for t in _from(limit)]
         kept = _first_reachable(model, looser, hedge)
     if slo.budget is not None:
-        kept = _first_reachable(
-            model, [replace(kept, budget=t) for t in limits_from(slo.budget)], hedge
-        )
+        kept = _first_reachable(model, [replace(kept, budget=t) for t in _from(slo.budget)], hedge)
     return kept
+
+
+def _from(limit: float) -> list[float]:
+    return [limit, *(later for later in _LIMITS if limit < later <= LONGEST)]
 
 
 def _first_reachable(model: Model, slos: Sequence[Slo], hedge: bool) -> Slo:

@@ -4,7 +4,7 @@ import math
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, NamedTuple, TypeAlias
@@ -104,13 +104,10 @@ def load_scenario(path: str | os.PathLike[str]) -> Scenario:
 def build_scenario(table: Mapping[str, Any], place: str = "scenario:") -> Scenario:
     """Check a dict with the keys of a scenario file. Every error message begins with `place`."""
     check_keys(table, ("requests", "faults", "slo", "backoff"), place)
-    listed = list(_tables(table, "requests", MAX_REQUESTS, place))
+    listed = _tables(table, "requests", MAX_REQUESTS, place)
     if not listed:
         raise ConfigError(f'{place} has no [[requests]]. Add one, such as: latency = "20ms"')
-    requests = [
-        _request(entry, where, number, len(listed))
-        for number, (entry, where) in enumerate(listed, 1)
-    ]
+    requests = [_request(*entry, number, len(listed)) for number, entry in enumerate(listed, 1)]
     if abs((total := sum(request.share for request in requests)) - 1) > 1e-6:
         raise ConfigError(f"{place} the shares of [[requests]] sum to {total:.7g}, not to 1.")
     names = [request.name for request in requests]
@@ -124,18 +121,15 @@ def build_scenario(table: Mapping[str, Any], place: str = "scenario:") -> Scenar
     )
 
 
-def _tables(
-    table: Mapping[str, Any], key: str, most: int, place: str
-) -> Iterator[tuple[object, str]]:
+def _tables(table: Mapping[str, Any], key: str, most: int, place: str) -> list[tuple[object, str]]:
     entries = table.get(key, [])
     if not isinstance(entries, list):
         raise ConfigError(f"{place} {key} must be a list of tables. Start each with [[{key}]].")
     if len(entries) > most:
         raise ConfigError(f"{place} has {len(entries)} [[{key}]], over the limit of {most}.")
-    for number, entry in enumerate(entries, 1):
-        if isinstance(entry, Mapping) and "backoff" in entry:
-            raise ConfigError(f"{place} backoff belongs at the top, above the first [[table]].")
-        yield entry, f"{place} [[{key}]] number {number}"
+    if any(isinstance(entry, Mapping) and "backoff" in entry for entry in entries):
+        raise ConfigError(f"{place} backoff belongs at the top, above the first [[table]].")
+    return [(entry, f"{place} [[{key}]] number {n}") for n, entry in enumerate(entries, 1)]
 
 
 def _request(entry: object, place: str, number: int, count: int) -> Request:
@@ -176,6 +170,5 @@ def _fault(entry: object, place: str) -> Fault:
     if not (error or status or "delay" in table):
         raise ConfigError(f"{place} does nothing. Give it a delay, error = true or a status.")
     rate = read_share(table["rate"], f"{place} rate")
-    return Fault(
-        rate, read_time(table.get("delay", 0), f"{place} delay"), error, status and int(status)
-    )
+    delay = read_time(table.get("delay", 0), f"{place} delay")
+    return Fault(rate, delay, error, status and int(status))

@@ -112,9 +112,8 @@ class Search:
         choices = len(self._timeouts) * (length + 1 if self._hedge else 1)
         width = max(int(EFFORT / (scores.work * growth * choices)), 2)
         on_time = viable & (scores.late == 0)
-        beam = _diverse(
-            scores, np.flatnonzero(on_time if on_time.sum() > width * 8 else viable), width * 8
-        )
+        chosen = on_time if on_time.sum() > width * 8 else viable
+        beam = _diverse(scores, np.flatnonzero(chosen), width * 8)
         if len(beam) == 0:
             return beam, False
         # The attempts per call do not depend on the last rung, so any last rung reveals them.
@@ -162,7 +161,7 @@ class Search:
             free &= scores.stressed <= scores.stressed[-1]
             free &= (trials.sum(axis=1) <= time_for_rungs) | (rungs.sum() > time_for_rungs)
             rungs = trials[free.argmax()]
-        return _ladder(rungs)
+        return tuple(map(int, rungs))
 
     def _extended(self, ladders: Floats) -> Floats:
         """Each ladder with each rung that may come next."""
@@ -186,15 +185,9 @@ class Search:
         if ladders.shape[1] > 1:  # onbudget.toml refuses a first rung that uses up the total.
             failing = failing + (ladders[:, 0] * MS >= self._budget)
         failing = failing + self._is_too_close(ladders)
-        return Scores(
-            ladders,
-            np.where(failing + lateness > 0, np.round(failing + lateness, 6) + EPSILON, 0),
-            lateness,
-            attempts[:, 0].round(self._digits[0]),
-            attempts[:, -1].round(self._digits[1]),
-            failing,
-            evaluator.work / len(ladders),
-        )
+        miss = np.where(failing + lateness > 0, np.round(failing + lateness, 6) + EPSILON, 0)
+        load = attempts[:, 0].round(self._digits[0]), attempts[:, -1].round(self._digits[1])
+        return Scores(ladders, miss, lateness, *load, failing, evaluator.work / len(ladders))
 
     def _is_too_close(self, ladders: Floats) -> Floats:
         """Whether an answer arrives so soon before a limit that real sockets would lose it."""
@@ -217,12 +210,10 @@ class Search:
         return [scores.attempts, scores.stressed, worst]
 
     def _best_of(self, scores: Scores, goal: Goal, ceiling: float) -> Candidate:
-        keys = [
-            scores.miss + 10 * np.maximum(scores.attempts - ceiling, 0),
-            *self._costs(scores, goal),
-        ]
+        miss = scores.miss + 10 * np.maximum(scores.attempts - ceiling, 0)
+        keys = np.array([miss, *self._costs(scores, goal)])
         first = np.lexsort(keys[::-1])[0]
-        return Candidate(tuple(float(key[first]) for key in keys), _ladder(scores.ladders[first]))
+        return Candidate(tuple(keys[:, first].tolist()), tuple(map(int, scores.ladders[first])))
 
     def _refined(self, best: Candidate, goal: Goal, ceiling: float) -> Candidate:
         random, count = np.random.default_rng(0), 12
@@ -238,10 +229,6 @@ class Search:
 
     def _near(self, ladder: Ladder, factors: Floats) -> Floats:
         return np.clip(np.round(factors * ladder), 1, self._longest)
-
-
-def _ladder(rungs: Floats) -> Ladder:
-    return tuple(int(rung) for rung in rungs)
 
 
 def _answers(model: Model) -> tuple[Floats, Floats]:

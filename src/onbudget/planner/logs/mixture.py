@@ -6,7 +6,7 @@ only as far as the repeats require. With only pairs of attempts, a few hopeless 
 same as many unlucky ones. The fit assumes the first, which is worse for a third attempt.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ ROUNDS = 150
 TINY = 1e-300
 
 
-@dataclass(frozen=True)
-class _Groups:
+class _Groups(NamedTuple):
     """A row for each sampled request. `requests` and `rows` count those that it represents."""
 
     seen: Floats
@@ -56,22 +55,17 @@ def fit(
     chances /= chances.sum(axis=1, keepdims=True)
 
     weights = groups.rows if waited is None else groups.requests
-    likely, shares, chances = _maximize(bins, groups, groups.requests, weights, shares, chances)
+    belongs, shares, chances = _maximize(bins, groups, shares, chances, unanswered=0)
+    likely = (weights @ belongs / weights.sum())[:, None] * chances
     boost = _cautious_weights(groups, len(bins))
     # We are uncertain about requests that were not seen, and those are not the busiest ones.
     uncertain = np.minimum(weights, groups.requests * np.median(weights / groups.requests))
     shares += shares.sum() * 1e-4
     chances[: len(bins)] += 1e-3 * np.eye(len(bins))
-    cautious, _, _ = _maximize(
-        bins,
-        groups,
-        groups.requests * boost,
-        weights + (boost - 1) * uncertain,
-        shares,
-        chances,
-        Z2,
-    )
-    return cautious, likely
+    boosted = groups._replace(requests=groups.requests * boost)
+    belongs, _, chances = _maximize(bins, boosted, shares, chances, unanswered=Z2)
+    weights = weights + (boost - 1) * uncertain
+    return (weights @ belongs / weights.sum())[:, None] * chances, likely
 
 
 def _cautious_weights(groups: _Groups, bins: int) -> Floats:
@@ -85,20 +79,16 @@ def _cautious_weights(groups: _Groups, bins: int) -> Floats:
 
 
 def _maximize(
-    bins: LatencyBins,
-    groups: _Groups,
-    counts: Floats,
-    weights: Floats,
-    shares: Floats,
-    chances: Floats,
-    unanswered: float = 0,
+    bins: LatencyBins, groups: _Groups, shares: Floats, chances: Floats, unanswered: float
 ) -> tuple[Floats, Floats, Floats]:
-    """`unanswered` is a number of extra attempts that we assume never end. Without them, two or
-    three stalls that did finish would decide the result for all the abandoned attempts."""
+    """The chance that each request belongs to each kind, and the kinds' new shares and chances.
+
+    `unanswered` is a number of extra attempts that we assume never end. Without them, two or
+    three stalls that did finish would decide the result for all the abandoned attempts.
+    """
     later = (bins.seconds[:, None] >= bins.seconds).astype(float)
-    observations = (
-        np.hstack([groups.seen, groups.outlasted]) if groups.outlasted.any() else groups.seen
-    )
+    seen, outlasted, _, counts, _ = groups
+    observations = np.hstack([seen, outlasted]) if outlasted.any() else seen
     for _ in range(ROUNDS):
         each = np.hstack([chances, chances @ later])[:, : observations.shape[1]] + TINY
         fits = observations @ np.log(each).T + np.log(shares + TINY)
@@ -113,7 +103,7 @@ def _maximize(
             ended[:, -1] += unanswered * given_up / (given_up.sum() + unanswered)
         ended = np.where(chances > 0, ended + 1e-30, 0)
         chances = ended / ended.sum(axis=1, keepdims=True)
-    return (weights @ belongs / weights.sum())[:, None] * chances, shares, chances
+    return belongs, shares, chances
 
 
 def _sample(bins: LatencyBins, group: Ints, ended: Ints, waited: Floats | None) -> _Groups:
@@ -134,10 +124,8 @@ def _sample(bins: LatencyBins, group: Ints, ended: Ints, waited: Floats | None) 
     )
     share = np.maximum(members / len(sizes), np.bincount(of_stratum, sizes[order]) / len(group))
     places = np.minimum(np.ceil(share * SAMPLE), members).astype(np.int64)
-    representative = (places.cumsum() - places)[of_stratum]
-    representative += (
-        (np.arange(len(order)) - first[of_stratum]) * places[of_stratum] // members[of_stratum]
-    )
+    within = (np.arange(len(order)) - first[of_stratum]) * places[of_stratum] // members[of_stratum]
+    representative = (places.cumsum() - places)[of_stratum] + within
     requests = np.bincount(representative)
     chosen = order[requests.cumsum() - (requests + 1) // 2]
 

@@ -66,15 +66,11 @@ class LogPlan:
         return int(rows["weight"][np.isin(rows["outcome"], (CUT, ABANDONED))].sum())
 
     def as_json(self) -> dict[str, Any]:
-        evidence, planned = self.evidence, {}
+        evidence, again, planned = self.evidence, self.evidence.slow_again, {}
         if self.plan and self.hopeful:
-            planned = self.plan.as_json() | {
-                "feasible": self.feasible,
-                "hopeful": self.hopeful.as_json(),
-                "requests_needed": None
-                if self.requests_needed == math.inf
-                else self.requests_needed,
-            }
+            needed = None if self.requests_needed == math.inf else self.requests_needed
+            planned = self.plan.as_json() | {"feasible": self.feasible}
+            planned |= {"hopeful": self.hopeful.as_json(), "requests_needed": needed}
             del planned["kinds"], planned["alternatives"], planned["nearest_slo"]
         return planned | {
             "observed": self.observed._asdict(),
@@ -86,9 +82,7 @@ class LogPlan:
                 "calls": evidence.calls,
                 "repeats": evidence.repeats,
                 "explained": round(evidence.explained, 4),
-                "slow_again": None
-                if evidence.slow_again is None
-                else round(evidence.slow_again, 4),
+                "slow_again": again and round(again, 4),
                 "set_aside": evidence.set_aside,
             },
             "routes": [{"route": name, **seen._asdict()} for name, seen in self.routes.items()],
@@ -127,13 +121,9 @@ def plan_traffic(
         hopeful = replace(hopeful, lines=_met_by_answers(evidence.hopeful, hopeful, slo))
     plan = replace(plan, success=success, lines=lines, searched=searched)
     shares = [slo.success or 0, *(rank / 100 for rank in slo.percentiles if rank < 100)]
-    requests_needed = trials_needed(max(shares))
-    return replace(
-        result,
-        plan=plan if plan.feasible else replace(plan, headroom=None),
-        hopeful=hopeful,
-        requests_needed=requests_needed if requests_needed > evidence.calls else None,
-    )
+    needed = count if (count := trials_needed(max(shares))) > evidence.calls else None
+    plan = plan if plan.feasible else replace(plan, headroom=None)
+    return replace(result, plan=plan, hopeful=hopeful, requests_needed=needed)
 
 
 def _met_by_answers(model: Model, evaluation: Evaluation, slo: Slo) -> tuple[Objective, ...]:
@@ -189,13 +179,9 @@ def _choose(evidence: RepeatAnalysis, slo: Slo, hedge: bool) -> tuple[list[float
         # Many copies of every call might meet the SLO in theory, but overload the dependency.
         if known or load <= MAX_UNPROVEN_LOAD:
             return rungs, True
-    count = next(
-        (n for n in range(2, MAX_RUNGS) if stressed_result(n, Slo(wanted)).feasible), MAX_RUNGS
-    )
-    return [
-        min([*_hedge_starts(hopeful, [FALLBACK_HEDGED_SHARE]), first]),
-        *long_ladder(count)[1:],
-    ], True
+    enough = (n for n in range(2, MAX_RUNGS) if stressed_result(n, Slo(wanted)).feasible)
+    start = min([*_hedge_starts(hopeful, [FALLBACK_HEDGED_SHARE]), first])
+    return [start, *long_ladder(next(enough, MAX_RUNGS))[1:]], True
 
 
 def _timeout_for(seconds: float) -> float:
@@ -225,9 +211,5 @@ def _trade_off(evidence: RepeatAnalysis, slo: Slo) -> list[TradeOff]:
     ladders = [[long_rung], *([start, long_rung] for start in starts)]
     ranks = Slo(percentiles=slo.percentiles)
     policies = [policy_for(evidence.cautious, rungs, ranks, len(rungs) > 1) for rungs in ladders]
-    return [
-        TradeOff(
-            evaluate(evidence.cautious, policy, ranks), evaluate(evidence.hopeful, policy, ranks)
-        )
-        for policy in policies
-    ]
+    models = evidence.cautious, evidence.hopeful
+    return [TradeOff(*(evaluate(model, policy, ranks) for model in models)) for policy in policies]

@@ -66,9 +66,8 @@ def analyze_repeats(traffic: Traffic, backoff: float = 0.0) -> RepeatAnalysis:
     longest = float(min(np.nanmax(np.append(waits, 0.001)), LONGEST))
     group, first = _grouped(rows["key"])
     sizes, keyed = np.bincount(group)[group], rows["key"] != 0
-    label = (
-        keyed & rows["may_be_label"] & (sizes > min(LABEL_ROWS, max(LABEL_SHARE * len(rows), 1)))
-    )
+    is_common = sizes > min(LABEL_ROWS, max(LABEL_SHARE * len(rows), 1))
+    label = keyed & rows["may_be_label"] & is_common
     keyed &= ~label
     excluded = {"label": int(label.sum()) * (not traffic.is_histogram), "spell": 0, "cold": 0}
     are_calls = traffic.is_attempt_log or (keyed.all() and _only_failures_repeat(rows, group))
@@ -86,9 +85,8 @@ def analyze_repeats(traffic: Traffic, backoff: float = 0.0) -> RepeatAnalysis:
             excluded |= {"spell": int(incident.sum()), "cold": int(cold.sum())}
             found = _from_repeats(rows, bins, group, keyed & ~incident & ~cold)
     if found and (summary := _summary(found))[0] >= MIN_EXPLAINED:
-        return RepeatAnalysis(
-            *_models(found, backoff), calls, longest, excluded, found.repeats, *summary
-        )
+        models = _models(found, backoff)
+        return RepeatAnalysis(*models, calls, longest, excluded, found.repeats, *summary)
 
     rows = rows[first] if are_calls else rows
     bins = bin_rows(rows, FINE_BINS)
@@ -155,9 +153,8 @@ def _cold_cache(bins: LatencyBins, repeated: Mask, first: Mask) -> Mask:
     find that cache still empty, because the attempt before it was cut."""
     firsts, later = _histogram(bins, repeated & first), _histogram(bins, repeated & ~first)
     expected = (later + 1) * firsts.sum() / max(later.sum(), 1)
-    cold = (firsts > 1.5 * expected + 4 * np.sqrt(expected) + 3) & (
-        later.cumsum() > later.sum() / 2
-    )
+    cold = firsts > 1.5 * expected + 4 * np.sqrt(expected) + 3
+    cold &= later.cumsum() > later.sum() / 2
     return np.asarray(cold[bins.of_row] & first)
 
 
@@ -201,7 +198,5 @@ def _models(found: _Fit, backoff: float) -> tuple[Model, Model]:
 
     # If unexplained slowness is transient, it can happen to any request.
     hopeful = likely + np.outer(likely.sum(axis=1) / (likely.sum() or 1), unexplained)
-    return (
-        model(np.vstack([cautious, np.diag(unexplained)])),
-        model(hopeful if likely.sum() > 1e-6 else unexplained[None]),
-    )
+    hopeful = hopeful if likely.sum() > 1e-6 else unexplained[None]
+    return model(np.vstack([cautious, np.diag(unexplained)])), model(hopeful)

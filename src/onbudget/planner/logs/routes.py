@@ -60,9 +60,8 @@ class RouteIndex:
         elif name not in self.numbers and _ONE_REQUEST.match(folder):
             self._in_folder[method, folder] += 1
         is_request = verb in ("GET", "HEAD", "") and bool(_ONE_REQUEST.fullmatch(url))
-        return UrlInfo(
-            self.numbers.setdefault(name, len(self.numbers)), verb, is_request, may_be_label(url)
-        )
+        number = self.numbers.setdefault(name, len(self.numbers))
+        return UrlInfo(number, verb, is_request, may_be_label(url))
 
     def final_names(self) -> list[str]:
         """The name for each number. Early slugs are folded now that they are known to be ids."""
@@ -71,10 +70,8 @@ class RouteIndex:
             for (method, folder), count in self._in_folder.items()
             if count > MAX_NAMES
         }
-        folded = (name.rpartition("/")[0] + "/{id}" for name in self.numbers)
-        return [
-            new if new in crowded else old for old, new in zip(self.numbers, folded, strict=True)
-        ]
+        folded = {name: name.rpartition("/")[0] + "/{id}" for name in self.numbers}
+        return [new if new in crowded else old for old, new in folded.items()]
 
 
 def route_name(method: str, url: str) -> str:

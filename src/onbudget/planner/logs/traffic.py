@@ -80,9 +80,8 @@ class Traffic:
     def route_sizes(self) -> dict[str, int]:
         """The number of requests on each route, the busiest first."""
         sizes = np.bincount(self.rows["route"], self.rows["weight"])
-        return {
-            self.routes[n]: round(sizes[n]) for n in (-sizes).argsort(kind="stable") if sizes[n]
-        }
+        order = (-sizes).argsort(kind="stable")
+        return {self.routes[n]: round(sizes[n]) for n in order if sizes[n]}
 
     def busiest(self, most: int) -> dict[str, Observed]:
         route = self.rows["route"].copy()

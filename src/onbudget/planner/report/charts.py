@@ -1,7 +1,6 @@
 """The charts for a plan from a log. They show only numbers from the log, and none of its text."""
 
 import io
-from collections.abc import Iterator
 from operator import itemgetter
 
 import matplotlib
@@ -60,39 +59,29 @@ def _time_axis(axes: Axes, which: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def _rungs(result: LogPlan) -> Iterator[tuple[float, str]]:
-    for rung in dict.fromkeys(timeouts := result.plan.timeouts if result.plan else ()):
-        numbers = ", ".join(str(n) for n, each in enumerate(timeouts, 1) if each == rung)
-        yield rung, f"rung {numbers}: {format_duration(rung)}"
-
-
 def _distribution(axes: Axes, result: LogPlan) -> None:
-    rows = result.traffic.rows
-    seconds, rungs = np.maximum(rows["ms"] / 1000, SHORTEST), sorted(_rungs(result))
-    edges = np.geomspace(
-        np.nanmin(seconds) / 1.3, max([np.nanmax(seconds), *dict(rungs)]) * 1.3, 90
-    )
-    answered, below = rows["outcome"] == ANSWERED, np.zeros(len(edges) - 1)
-    for chosen, color, label in (
-        (answered, BEFORE, "answered"),
-        (~answered, BAD, "failed or cut off"),
-    ):
-        chosen = chosen & ~np.isnan(seconds)
-        if chosen.any():
+    rows, rungs = result.traffic.rows, result.plan.timeouts if result.plan else ()
+    seconds = np.maximum(rows["ms"] / 1000, SHORTEST)
+    longest = max([np.nanmax(seconds), *rungs])
+    edges = np.geomspace(np.nanmin(seconds) / 1.3, longest * 1.3, 90)
+    below, answered = np.zeros(len(edges) - 1), rows["outcome"] == ANSWERED
+    for wanted, color, label in ((True, BEFORE, "answered"), (False, BAD, "failed or cut off")):
+        if (chosen := (answered == wanted) & ~np.isnan(seconds)).any():
             top = below + np.histogram(seconds[chosen], edges, weights=rows["weight"][chosen])[0]
             axes.stairs(top, edges, baseline=below, fill=True, color=color, label=label)
             below = top
     box = {"facecolor": "white", "edgecolor": RUNG, "pad": 2}
-    for place, (rung, label) in enumerate(rungs):
+    for place, rung in enumerate(sorted(set(rungs))):
+        numbers = ", ".join(str(n) for n, each in enumerate(rungs, 1) if each == rung)
+        label = f"rung {numbers}: {format_duration(rung)}"
         axes.axvline(rung, color=RUNG, linewidth=1.4)
         side = "right" if rung**2 > edges[0] * edges[-1] else "left"
         text = axes.text(rung, 0.94 - 0.13 * place, label, color=RUNG, ha=side, va="center")
         text.set(transform=axes.get_xaxis_transform(), bbox=box, zorder=5)
     # A square-root scale keeps a tail of one in a thousand visible.
     axes.set_yscale("function", functions=(lambda n: np.sqrt(np.abs(n)), np.square))
-    axes.set(
-        title="How long attempts took", ylabel="requests (root scale)", ylim=(0, below.max() * 1.1)
-    )
+    axes.set(title="How long attempts took", ylabel="requests (root scale)")
+    axes.set_ylim(0, below.max() * 1.1)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     _time_axis(axes, "x")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2)
@@ -101,10 +90,8 @@ def _distribution(axes: Axes, result: LogPlan) -> None:
 def _before_and_after(axes: Axes, result: LogPlan) -> None:
     assert result.plan
     evidence, policy, wanted = result.evidence, result.plan.policy, result.plan.slo.percentiles
-    ranks = sorted(
-        {*wanted, *(r for r in _RANKS if r <= 90 or trials_needed(r / 100) <= evidence.calls)}
-        - {100}
-    )
+    proven = (rank for rank in _RANKS if rank <= 90 or trials_needed(rank / 100) <= evidence.calls)
+    ranks = sorted({*wanted, *proven} - {100})
     every, slower = Slo(percentiles=dict.fromkeys(ranks, 1.0)), [100 - rank for rank in ranks]
     for model, used, color, style, label in (
         (evidence.cautious, result.trade_off[0].cautious.policy, BEFORE, "-", "one attempt"),
@@ -127,12 +114,10 @@ def _before_and_after(axes: Axes, result: LogPlan) -> None:
 
 def _trade_off(axes: Axes, result: LogPlan) -> None:
     load = [100 * (step.cautious.attempts_per_call - 1) for step in result.trade_off]
-    for estimate, color in (("cautious", CAUTIOUS), ("hopeful", HOPEFUL)):
+    cautious, hopeful = zip(*result.trade_off, strict=True)
+    for estimate, steps, color in (("cautious", cautious, CAUTIOUS), ("hopeful", hopeful, HOPEFUL)):
         for rank, style in ((99, "o-"), (95, "s:")):
-            times = [
-                max(getattr(step, estimate).percentiles[rank], SHORTEST)
-                for step in result.trade_off
-            ]
+            times = [max(step.percentiles[rank], SHORTEST) for step in steps]
             axes.plot(load, times, style, color=color, markersize=4, label=f"p{rank} {estimate}")
     axes.set(title="What a hedge gives", xlabel="extra attempts from one hedge, % of calls")
     _time_axis(axes, "y")

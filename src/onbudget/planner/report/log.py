@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 from rich.progress import DownloadColumn, Progress
@@ -23,12 +22,8 @@ from onbudget.terminal import table
 
 _STYLES = {"met": "green", "unproven": "yellow", "missed": "bold red"}
 
-
-class Grid(NamedTuple):
-    """A title that begins with ">" makes its column right-aligned."""
-
-    titles: list[str]
-    rows: list[list[str]]
+Grid = tuple[list[str], list[list[str]]]
+"""Titles and rows. A title that begins with ">" makes its column right-aligned."""
 
 
 def sections(result: LogPlan) -> Iterator[RenderableType]:
@@ -54,9 +49,8 @@ def progress_bar(paths: Sequence[str]) -> Iterator[Callable[[int], object]]:
     console = Console(stderr=True)
     total = sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
     columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar:
         task = bar.add_task("Reading", total=total)
         yield lambda size: bar.advance(task, size)
 
@@ -98,7 +92,7 @@ def routes(result: LogPlan) -> Grid:
         rows = [row("all", result.observed)]
     titles = ["Route", ">Requests", ">Failed", ">p50", ">p95", ">Max"]
     width = 3 if result.traffic.is_histogram else 6
-    return Grid(titles[:width], [each[:width] for each in rows])
+    return titles[:width], [each[:width] for each in rows]
 
 
 def estimates(result: LogPlan, plan: Plan, hopeful: Evaluation) -> Grid:
@@ -120,7 +114,7 @@ def estimates(result: LogPlan, plan: Plan, hopeful: Evaluation) -> Grid:
     worst = ["", *(format_duration(each.worst_case) for each in evaluations[1:])]
     rows.append(row("budget" if "budget" in lines else "worst case", worst))
     rows.append(row("attempts", [f"{round(each.attempts_per_call, 3):g}" for each in evaluations]))
-    return Grid(["", ">Wanted", ">One attempt", ">Cautious", ">Hopeful", ""], rows)
+    return ["", ">Wanted", ">One attempt", ">Cautious", ">Hopeful", ""], rows
 
 
 def rungs(plan: Plan) -> Grid:
@@ -128,7 +122,7 @@ def rungs(plan: Plan) -> Grid:
     within = [chances[times < rung].sum() for rung in plan.timeouts]
     steps = enumerate(zip(plan.timeouts, plan.reached, within, strict=True), 1)
     rows = [[str(n), format_duration(rung), *map(_share, shares)] for n, (rung, *shares) in steps]
-    return Grid(["Rung", ">Timeout", ">Calls that reach it", ">Requests answered in it"], rows)
+    return ["Rung", ">Timeout", ">Calls that reach it", ">Requests answered in it"], rows
 
 
 def trade_off(result: LogPlan) -> Grid:
@@ -147,7 +141,7 @@ def trade_off(result: LogPlan) -> Grid:
             times = cautious.percentiles[rank], hopeful.percentiles[rank]
             row.append(as_range(format_duration, *times))
         rows.append(row)
-    return Grid(["Hedge at", ">Load", ">Success", ">p95", ">p99"], rows)
+    return ["Hedge at", ">Load", ">Success", ">p95", ">p99"], rows
 
 
 def notes(result: LogPlan) -> Iterator[tuple[str, str]]:

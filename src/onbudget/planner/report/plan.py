@@ -16,12 +16,7 @@ from onbudget.planner.slo import LONGEST, Slo, exact_duration, percent
 from onbudget.retries.policy import DEFAULT_RETRY_QUOTA, Policy
 from onbudget.terminal import table
 
-_TITLES = {
-    "single": "One timeout",
-    "shortest": "Shortest",
-    "hedged": "Hedged",
-    "unhedged": "Not hedged",
-}
+_TITLES = {"single": "One timeout", "unhedged": "Not hedged"}
 
 
 def sections(plan: Plan) -> Iterator[RenderableType]:
@@ -80,23 +75,15 @@ def _kinds(plan: Plan) -> Table:
 
 
 def _alternatives(plan: Plan) -> Table:
-    def row(title: str, evaluation: Evaluation) -> list[str | Text]:
-        rungs = ", ".join(f"{rung * 1000:.10g}" for rung in evaluation.timeouts)
-        names = missed(evaluation)
-        return [
-            title,
-            rungs,
-            percent(evaluation.success),
-            _attempts(evaluation.attempts_per_call),
-            format_duration(evaluation.percentiles[99]),
-            format_duration(evaluation.worst_case),
-            Text(names, "red") if names else Text("none", "green"),
-        ]
-
-    return table(
-        ["Compared", "Ladder, ms", ">Success", ">Attempts", ">p99", ">Worst", "Misses"],
-        [row("This plan", plan), *(row(_TITLES[k], v) for k, v in plan.alternatives.items())],
-    )
+    rows: list[Sequence[str | Text]] = []
+    for name, each in {"this plan": plan, **plan.alternatives}.items():
+        rungs = ", ".join(f"{rung * 1000:.10g}" for rung in each.timeouts)
+        figures = percent(each.success), _attempts(each.attempts_per_call)
+        times = map(format_duration, (each.percentiles[99], each.worst_case))
+        misses = Text("none", "green") if each.feasible else Text(missed(each), "red")
+        rows.append((_TITLES.get(name, name.capitalize()), rungs, *figures, *times, misses))
+    titles = ["Compared", "Ladder, ms", ">Success", ">Attempts", ">p99", ">Worst", "Misses"]
+    return table(titles, rows)
 
 
 def format_ladder(evaluation: Evaluation) -> str:

@@ -57,9 +57,8 @@ def time_of(stamp: str) -> float:
             moment = datetime.fromisoformat(stamp.strip())
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         if stamp[2:3] == "/":
-            return datetime.fromisoformat(
-                _day(stamp[:11]) + stamp[12:] + "Z" * (" " not in stamp)
-            ).timestamp()
+            in_iso = _day(stamp[:11]) + stamp[12:] + "Z" * (" " not in stamp)
+            return datetime.fromisoformat(in_iso).timestamp()
         number = float(stamp)
     except ValueError:
         return math.nan
