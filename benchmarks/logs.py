@@ -67,7 +67,7 @@ def measure(path):
 
 def draw(log, path):
     from onbudget.planner import plan_from_log
-    from onbudget.planner.report.charts import draw_charts
+    from onbudget.planner.report.page import draw_charts
 
     write_log(log, "csv", 20_000)
     EXAMPLE.write_bytes(gzip.compress(log.read_bytes(), mtime=0))

@@ -37,10 +37,8 @@ def share_interval(hits: int, count: int) -> Interval:
     """The Clopper-Pearson interval."""
 
     def lowest(hits: int) -> float:
-        def is_plausible(step: int) -> bool:
-            return _likely_hits(count, step / _STEPS)[1] >= hits
-
-        return bisect_left(range(_STEPS), True, key=is_plausible) / _STEPS
+        step = bisect_left(range(_STEPS), hits, key=lambda n: _likely_hits(count, n / _STEPS)[1])
+        return step / _STEPS
 
     return Interval(hits / count, lowest(hits), 1 - lowest(count - hits))
 

@@ -38,9 +38,10 @@ def plan_from_log(
     goal = parse_slo(slo, "slo") if isinstance(slo, str) else slo
     pause = to_seconds(backoff, "backoff")
     if html is not None:
-        # This needs the `report` extra. If that is missing, say so before a long read.
-        from onbudget.planner.report.page import write_page
-
+        try:  # If the extra is missing, say so before a long read.
+            from onbudget.planner.report.page import write_page
+        except ImportError:
+            raise ConfigError("--html needs an extra: pip install 'onbudget[report]'") from None
         if os.path.realpath(html) in map(os.path.realpath, files):
             raise ConfigError(f"--html {html} would overwrite one of the logs. Use another name.")
     traffic = read_traffic(files, ReadOptions(column, unit, key, progress))

@@ -88,10 +88,9 @@ class Search:
             met = found[0] if found and found[0].meets else None
             if met and goal == "any":
                 return met.ladder
-            if length == MAX_RUNGS:
-                break
-            beam, left_out = self._beam(scores, goal, ceiling, met)
-            pruned |= left_out
+            if length < MAX_RUNGS:
+                beam, left_out = self._beam(scores, goal, ceiling, met)
+                pruned |= left_out
             if len(beam) == 0:
                 break
         if refine or (pruned and not met):
@@ -191,10 +190,8 @@ class Search:
 
     def _is_too_close(self, ladders: Floats) -> Floats:
         """Whether an answer arrives so soon before a limit that real sockets would lose it."""
-        totals = [ladders]
-        if self._hedge:
-            totals = [ladders[:, first:].cumsum(axis=1) for first in range(ladders.shape[1])]
-        limits = np.hstack(totals)
+        totals = (ladders[:, first:].cumsum(axis=1) for first in range(ladders.shape[1]))
+        limits = np.hstack(list(totals)) if self._hedge else ladders
         close = self._fixed_latencies.searchsorted(limits, "right")
         close -= self._fixed_latencies.searchsorted(limits - SLACK * 1000, "right")
         return np.asarray(close.any(axis=1), float)

@@ -10,7 +10,7 @@ from onbudget.errors import ConfigError
 from onbudget.planner import plan_from_log
 from onbudget.planner.logs import traffic as traffic_module
 from onbudget.planner.logs.parsing import json_stream, text_file
-from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, FAILED, time_of
+from onbudget.planner.logs.row import ABANDONED, ANSWERED, CUT, FAILED, time_of
 from tests.planner.logs.samples import ALB, COMBINED, ENVOY, HAPROXY, JMETER, SAMPLES, START, lines
 
 EXPECTED = (3, 1, 250, 1500, 1500)

@@ -10,8 +10,8 @@ import numpy as np
 from onbudget.durations import Duration
 from onbudget.planner.confidence import lower_bound, share_needed, trials_needed
 from onbudget.planner.evaluation import EPSILON, Evaluation, Objective, evaluate, policy_for
-from onbudget.planner.logs.parsing.row import ABANDONED, CUT
 from onbudget.planner.logs.repeats import RepeatAnalysis, analyze_repeats
+from onbudget.planner.logs.row import ABANDONED, CUT
 from onbudget.planner.logs.traffic import Observed, Traffic
 from onbudget.planner.model import HEADROOMS, SLACK, Model, Result
 from onbudget.planner.planning import ASSUMED_SUCCESS, Plan, cheapest_ladder, evaluate_ladder
@@ -156,8 +156,7 @@ def _choose(evidence: RepeatAnalysis, slo: Slo, hedge: bool) -> tuple[list[float
 
     # The log cannot prove the SLO. So choose a ladder that meets it if the hopeful model is right,
     # and that loses no calls if the cautious one is.
-    hopeful = evidence.hopeful
-    stressed = hopeful.under_stress(HEADROOMS[0])
+    hopeful, stressed = evidence.hopeful, evidence.hopeful.under_stress(HEADROOMS[0])
 
     # onbudget.toml refuses a first rung that uses up the total.
     first = min(long_rung, max(round((slo.budget or math.inf) - 0.001, 6), 0.001))

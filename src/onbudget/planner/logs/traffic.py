@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.formats.registry import ATTEMPT_LOG, HISTOGRAM, detect_format
 from onbudget.planner.logs.parsing.records import LogFile, quote_names
-from onbudget.planner.logs.parsing.row import ABANDONED, CUT, FAILED, Row
 from onbudget.planner.logs.parsing.text_file import ReadOptions, open_log
 from onbudget.planner.logs.parsing.units import UNITS
 from onbudget.planner.logs.routes import RouteIndex, may_be_label, route_name
+from onbudget.planner.logs.row import ABANDONED, CUT, FAILED, Row
 from onbudget.planner.model import Mask
 
 MAX_ROWS = 50_000_000

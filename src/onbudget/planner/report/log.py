@@ -135,12 +135,10 @@ def trade_off(result: LogPlan) -> Grid:
     rows = []
     for cautious, hopeful in result.trade_off:
         start = format_duration(cautious.timeouts[0]) if cautious.policy.hedge else "never"
-        row = [start, "+" + _share(cautious.attempts_per_call - 1)]
-        row.append(as_range(_success, cautious.success, hopeful.success))
-        for rank in (95, 99):
-            times = cautious.percentiles[rank], hopeful.percentiles[rank]
-            row.append(as_range(format_duration, *times))
-        rows.append(row)
+        success = as_range(_success, cautious.success, hopeful.success)
+        pairs = ((cautious.percentiles[rank], hopeful.percentiles[rank]) for rank in (95, 99))
+        times = (as_range(format_duration, *pair) for pair in pairs)
+        rows.append([start, "+" + _share(cautious.attempts_per_call - 1), success, *times])
     return ["Hedge at", ">Load", ">Success", ">p95", ">p99"], rows
 
 

@@ -101,18 +101,17 @@ def _attempts(count: float) -> str:
 
 def _headline(plan: Plan) -> str:
     subject = f"The {ladder_name(plan)}"
-    cost = f"{_attempts(plan.attempts_per_call)} attempts per call"
-    if plan.attempts_per_call == 1:
-        cost = "one attempt per call"
+    attempts = plan.attempts_per_call
+    cost = "one attempt per call" if attempts == 1 else f"{_attempts(attempts)} attempts per call"
     if plan.nearest is not None and not plan.feasible:
         return f"No {'hedged ' if plan.policy.hedge else ''}ladder meets the SLO."
     if not plan.lines:
         return f"{subject} gives {percent(plan.success)} success, at {cost}."
-    if plan.feasible and plan.slo.success is None and plan.success < ASSUMED_SUCCESS - EPSILON:
-        return f"{subject} meets the SLO, at {cost}, but {percent(1 - plan.success)} of calls fail."
-    if plan.feasible:
-        return f"{subject} meets the SLO, at {cost}."
-    return f"{subject} misses {missed(plan)}, at {cost}."
+    if not plan.feasible:
+        return f"{subject} misses {missed(plan)}, at {cost}."
+    if plan.slo.success is None and plan.success < ASSUMED_SUCCESS - EPSILON:
+        cost += f", but {percent(1 - plan.success)} of calls fail"
+    return f"{subject} meets the SLO, at {cost}."
 
 
 def missed(evaluation: Evaluation) -> str:
@@ -218,10 +217,8 @@ def _notes(plan: Plan) -> Iterator[tuple[str, str]]:
     share, seconds = plan.error
     parts = [percent(round(share + 4e-5, 4))] if share > 1e-9 else []
     parts += [format_duration(max(seconds, 1e-4))] if seconds else []
-    if parts:
-        yield "Precision", f"Calculated. Times may be too long by up to {' plus '.join(parts)}."
-    else:
-        yield "Precision", "Exact: calculated, not sampled."
+    bound = f"Calculated. Times may be too long by up to {' plus '.join(parts)}."
+    yield "Precision", bound if parts else "Exact: calculated, not sampled."
 
 
 def policy_notes(plan: Plan) -> Iterator[tuple[str, str]]:

@@ -8,8 +8,8 @@ from itertools import chain, islice
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.records import LogFile
-from onbudget.planner.logs.parsing.row import ABANDONED, CUT, FAILED, Row, outcome_of, time_of
 from onbudget.planner.logs.parsing.units import UNITS, duration_of, has_unit
+from onbudget.planner.logs.row import ABANDONED, CUT, FAILED, Row, outcome_of, time_of
 
 _QUOTED = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 NGINX_LINE = re.compile(

@@ -9,7 +9,7 @@ from onbudget.client.log_format import MARKER, VERSION, CallRecord
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.json_stream import json_records
 from onbudget.planner.logs.parsing.records import LogFile
-from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, FAILED, Row
+from onbudget.planner.logs.row import ABANDONED, ANSWERED, CUT, FAILED, Row
 
 _OUTCOMES = {"answered": ANSWERED, "failed": FAILED, "cut": CUT, "left": ABANDONED}
 _calls = count()  # All files share it, so that two calls never have the same key.

@@ -7,16 +7,8 @@ from typing import Any
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.records import LogFile, normalize_name, quote_names
-from onbudget.planner.logs.parsing.row import (
-    ANSWERED,
-    CUT,
-    FAILED,
-    Row,
-    as_label,
-    outcome_of,
-    time_of,
-)
 from onbudget.planner.logs.parsing.units import duration_of, has_unit, unit_for, unit_in, words_of
+from onbudget.planner.logs.row import ANSWERED, CUT, FAILED, Row, as_label, outcome_of, time_of
 
 _DURATION = re.compile(
     r"latenc|duration|elapsed|(resp(onse)?|req(uest)?|total)time|time(taken|total)|^(rtt?|took)"
@@ -57,20 +49,15 @@ def read_records(file: LogFile) -> Iterator[Row]:
     status, url = _status_column(file), file.find(*_URLS)
     is_flag = normalize_name(status or "") in _SUCCESS_FLAGS
     flag = file.find("timed_out", "timeout", "is_timeout", "censored")
-    for took, code, error, late, when, method, target, label, key in file.select(
-        column,
-        status,
-        file.find(*_ERRORS),
-        flag if flag and _values_in(file, flag) <= _YES | _NO else None,
-        file.find(*(name for name in _TIMES if file.find(name) != column)),
-        file.find(*_METHODS),
-        url,
-        None if url else file.find(*_LABELS),
-        file.chosen("key"),
-    ):
+    flag = flag if flag and _values_in(file, flag) <= _YES | _NO else None
+    stamp = file.find(*(name for name in _TIMES if file.find(name) != column))
+    identity = file.find(*_METHODS), url or file.find(*_LABELS), file.chosen("key")
+    selected = file.select(column, status, file.find(*_ERRORS), flag, stamp, *identity)
+    for took, code, error, late, when, method, place, key in selected:
         ms = duration_of(took, unit)
         # An application's log holds other events too. They must not count as failed requests.
-        if code == target == "" and ((url and status) or (took == "" and (url or error == ""))):
+        is_bare = code == "" and (place == "" or not url)
+        if is_bare and ((url and status) or (took == "" and (url or error == ""))):
             file.skip("not a request" if url or status else "with no duration")
             continue
         is_late = late != "" and _lowercase(late) in _YES
@@ -80,7 +67,7 @@ def read_records(file: LogFile) -> Iterator[Row]:
             outcome = ANSWERED if is_flag and _lowercase(code) in _YES else outcome_of(code, error)
         else:
             outcome = ANSWERED if _lowercase(error) in _NO else outcome_of(0, error)
-        target = str(target) if url else as_label(label)
+        target = str(place) if url else as_label(place)
         time = math.nan if when == "" else time_of(str(when))
         yield Row(ms, outcome, time, str(method), target, str(key))
 

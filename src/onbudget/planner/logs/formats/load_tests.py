@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.json_stream import get_nested, json_records
 from onbudget.planner.logs.parsing.records import LogFile
-from onbudget.planner.logs.parsing.row import Row, as_label, outcome_of, time_of
 from onbudget.planner.logs.parsing.units import UNITS, duration_of
+from onbudget.planner.logs.row import Row, as_label, outcome_of, time_of
 
 _JMETER_ROW = re.compile(
     r"(?:\d{13}|\d{4}[-/][\d/ :.-]{14,18})([,;\t|])\d+\1.*\1(true|false)\1", re.I
@@ -71,10 +71,9 @@ def is_k6(file: LogFile) -> bool:
 
 def read_k6(file: LogFile) -> Iterator[Row]:
     """k6's `--out json` and `--out csv`. Each metric of a request has its own record."""
-    return _k6_csv(file) if file.has("metric_name") else _k6_json(file)
-
-
-def _k6_csv(file: LogFile) -> Iterator[Row]:
+    if not file.has("metric_name"):
+        yield from _k6_json(file)
+        return
     has_status = file.has("status")
     names = ("metric_name", "metric_value", "timestamp", "status", "error", "method", "url", "name")
     cells = file.select(*names, file.chosen("key"))

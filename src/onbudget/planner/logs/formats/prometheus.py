@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.records import LogFile, quote_names
-from onbudget.planner.logs.parsing.row import ABANDONED, ANSWERED, CUT, Row, outcome_of
 from onbudget.planner.logs.parsing.units import unit_for
+from onbudget.planner.logs.row import ABANDONED, ANSWERED, CUT, Row, outcome_of
 
 _BUCKET = re.compile(r"^\s*([a-zA-Z_:][\w:]*)_bucket ?\{")
 _TYPE = r"^# TYPE \S+ (counter|gauge|histogram|summary|untyped)"
@@ -61,9 +61,8 @@ def _choose(names: list[str], column: str | None) -> str:
     else:
         timed = [name for name in names if re.search("duration|latenc|seconds", name)]
         requests = [name for name in timed if re.search("http|request", name)]
-        candidates = [name for name in requests if "http" in name] or requests
-        if len(names) == 1:
-            candidates = timed
+        http = [name for name in requests if "http" in name]
+        candidates = timed if len(names) == 1 else http or requests
     if len(candidates) != 1:
         raise ConfigError(
             f"the durations could be in any of {quote_names(candidates or names)}. "

@@ -14,8 +14,8 @@ from onbudget.planner.logs.formats.attempt_log import read_attempt_log
 from onbudget.planner.logs.formats.prometheus import SCRAPE_LINE, read_histogram
 from onbudget.planner.logs.parsing.json_stream import values_at
 from onbudget.planner.logs.parsing.records import LogFile
-from onbudget.planner.logs.parsing.row import Row
 from onbudget.planner.logs.parsing.text_file import MIB
+from onbudget.planner.logs.row import Row
 
 
 class Format(NamedTuple):

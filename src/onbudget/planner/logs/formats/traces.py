@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.json_stream import get_nested, values_at
 from onbudget.planner.logs.parsing.records import LogFile
-from onbudget.planner.logs.parsing.row import Row, as_label, outcome_of, time_of
 from onbudget.planner.logs.parsing.units import UNITS, duration_of
+from onbudget.planner.logs.row import Row, as_label, outcome_of, time_of
 
 HAR_PATH = re.compile(r"log\.(entries|pages|creator)")
 
@@ -18,17 +18,14 @@ HAR_PATH = re.compile(r"log\.(entries|pages|creator)")
 def read_har(file: LogFile) -> Iterator[Row]:
     """HTTP Archive, as browsers and proxies save it. An entry's `time` is in ms."""
     for entry in values_at(file, "log.entries.item"):
-        url, response = str(get_nested(entry, "request", "url")), entry.get("response")
+        request, response = entry.get("request"), entry.get("response")
+        url = str(get_nested(request, "url"))
         if url.startswith(("data:", "blob:", "file:", "about:", "chrome", "moz-extension:")):
             file.skip("not a request")
             continue
-        yield Row(
-            duration_of(entry.get("time")),
-            outcome_of(get_nested(response, "status"), get_nested(response, "_error")),
-            time_of(str(entry.get("startedDateTime"))),
-            str(get_nested(entry, "request", "method")),
-            url,
-        )
+        outcome = outcome_of(get_nested(response, "status"), get_nested(response, "_error"))
+        time, method = time_of(str(entry.get("startedDateTime"))), get_nested(request, "method")
+        yield Row(duration_of(entry.get("time")), outcome, time, str(method), url)
 
 
 class _TraceSpan(NamedTuple):

@@ -29,10 +29,8 @@ class _LimitedReader:
     """A file for ijson that limits the depth and size of values, which ijson does not do."""
 
     def __init__(self, chunks: Iterable[str]) -> None:
-        self.chunks = iter(chunks)
+        self.chunks, self.escape, self.ended = iter(chunks), b"", False
         self.depth = self.quotes = self.since_value = 0
-        self.escape = b""
-        self.ended = False
 
     def read(self, size: int) -> bytes:
         if not size:

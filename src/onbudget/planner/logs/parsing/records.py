@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing import json_stream
-from onbudget.planner.logs.parsing.json_stream import get_nested, json_records
+from onbudget.planner.logs.parsing.json_stream import get_nested
 from onbudget.planner.logs.parsing.text_file import MAX_LINE, ReadOptions, TextFile
 
 MAX_COLUMNS = 2000
@@ -82,12 +82,11 @@ class LogFile(TextFile):
 
     def select(self, *names: str | None) -> Iterator[Sequence[Any]]:
         """Those cells of each row, with "" for a column that is not there."""
-        columns = list(map(self.find, names))
-        return self._json(columns) if self.json_sample else self._csv(columns)
+        return (self._json if self.json_sample else self._csv)(list(map(self.find, names)))
 
     def _json(self, columns: list[str | None]) -> Iterator[Sequence[Any]]:
         wanted = [(at, self._paths[name]) for at, name in enumerate(columns) if name]
-        for record in json_records(self):
+        for record in json_stream.json_records(self):
             cells: list[Any] = [""] * len(columns)
             for at, path in wanted:
                 cell = record.get(path[0]) if len(path) == 1 else get_nested(record, *path)

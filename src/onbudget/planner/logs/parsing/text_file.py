@@ -39,19 +39,18 @@ class ReadOptions:
 
 
 class _Counted(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], progress: Callable[[int], object] | None) -> None:
+    def __init__(self, stream: Any, progress: Callable[[int], object] | None) -> None:
         self.stream, self.progress, self.size = stream, progress, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self.stream.read(len(buffer))
-        buffer[: len(data)] = data
-        self.size += len(data)
+        count: int = self.stream.readinto(buffer)
+        self.size += count
         if self.progress:
-            self.progress(len(data))
-        return len(data)
+            self.progress(count)
+        return count
 
 
 class TextFile:
