@@ -23,8 +23,7 @@ from onbudget import Middleware
 from onbudget.lab.load import RawClient, open_loop, percentile, steady
 from onbudget.lab.processes import Server, run_interruptibly
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
-from onbudget.middleware.ratelimit.bucket import Bucket
-from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
+from onbudget.middleware.ratelimit.shared_buckets import Bucket, shared_buckets
 from tests.middleware.calls import call
 from tests.middleware.redis_server import RedisServer
 

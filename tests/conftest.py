@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from onbudget.lab.processes import USER_SETTINGS
-from onbudget.middleware.storage.platforms import CI_JOBS, PLATFORMS
+from onbudget.middleware.storage.setting import CI_JOBS, PLATFORMS
 from tests.peer import Peer
 
 ROOT = Path(__file__).parent.parent

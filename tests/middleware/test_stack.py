@@ -1,6 +1,6 @@
 """A bad setting is reported at once, or else when the server starts."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 from fastapi import FastAPI
@@ -32,17 +32,13 @@ class InASlot:
         await self._next(scope, receive, send)
 
 
-WRAPPERS = [
-    lambda app: app,
-    GZipMiddleware,
-    in_a_closure,
-    InASlot,
-    lambda a: partial(forward, to=a),
-]
+PLAIN = [lambda app: app, GZipMiddleware, lambda app: wraps(app, updated=())(in_a_closure(app))]
+OPAQUE = [in_a_closure, InASlot, lambda app: partial(forward, to=app)]
+"""These keep their app where no public attribute leads."""
 
 
 @pytest.mark.parametrize("framework", [Starlette, FastAPI])
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("wrapper", PLAIN)
 async def test_a_bad_setting_in_add_middleware_fails_the_lifespan(framework, wrapper):
     async def receive():
         return {"type": "lifespan.startup"}
@@ -61,7 +57,19 @@ async def test_a_bad_setting_in_add_middleware_fails_the_lifespan(framework, wra
         await call(app)
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("framework", [Starlette, FastAPI])
+@pytest.mark.parametrize("wrapper", OPAQUE)
+async def test_a_bad_setting_around_an_opaque_middleware_raises_in_every_call(framework, wrapper):
+    app = framework()
+    app.add_middleware(wrapper)
+    app.add_middleware(Middleware, rate=-1)
+    with pytest.raises(ConfigError, match="rate"):
+        await app({"type": "lifespan"}, None, None)
+    with pytest.raises(ConfigError, match="rate"):
+        await call(app)
+
+
+@pytest.mark.parametrize("wrapper", PLAIN + OPAQUE)
 async def test_a_bad_setting_in_a_direct_call_raises_at_once(wrapper):
     await call(used := Starlette())
     for app in (Handler(), FastAPI(), used, used.router):

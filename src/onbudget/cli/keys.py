@@ -1,19 +1,17 @@
 """`onbudget keys`"""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import unquote
 
 import typer
 
 from onbudget.errors import ConfigError
-
-if TYPE_CHECKING:
-    from onbudget.middleware.idempotency.stores.protocol import Claim, KeyStore
 
 app = typer.Typer(
     help="Find and release the idempotency keys of writes whose outcome is unknown.",
@@ -29,21 +27,12 @@ Url = Annotated[str | None, typer.Option(help='"embedded" or a Redis URL. It ove
 Folder = Annotated[str | None, typer.Option(help="The embedded store's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+_COLUMNS = ("key", "request", "started", "name", "caller")
+
 
 class UnknownWrite(NamedTuple):
-    name: str
-    store: "KeyStore"
-    claim: "Claim"
-
-    def fields(self) -> dict[str, str | None]:
-        started = datetime.fromtimestamp(self.claim.started, UTC).isoformat(timespec="seconds")
-        return {
-            "key": self.claim.key,
-            "request": self.claim.request,
-            "started": started,
-            "name": self.name,
-            "caller": self.claim.caller,
-        }
+    fields: dict[str, str | None]
+    release: Callable[[], None]
 
 
 @app.command("list", epilog="Example: onbudget keys list --name orders --json")
@@ -57,7 +46,7 @@ def list_keys(
     """List the writes that were interrupted. Their repeats are refused until they are released."""
     with _unknown_writes(config, name=name, store=store, store_dir=store_dir) as (place, found):
         if as_json:
-            print(json.dumps({"unknown": [entry.fields() for entry in found]}))
+            print(json.dumps({"unknown": [entry.fields for entry in found]}))
         else:
             print(_table(found) if found else f"No write has an unknown outcome in {place}.")
 
@@ -76,15 +65,16 @@ def release(
 ) -> None:
     """Let the next repeat of an interrupted write run. First make sure that it took no effect."""
     with _unknown_writes(config, name=name, store=store, store_dir=store_dir) as (place, found):
-        found = [e for e in found if e.claim.key == key and caller in (None, e.claim.caller or "-")]
+        found = [entry for entry in found if entry.fields["key"] == key]
+        found = [entry for entry in found if caller in (None, entry.fields["caller"] or "-")]
         if len(found) > 1:
             raise ConfigError(
                 f"Several writes have this key. Add --name or --caller.\n{_table(found)}"
             )
         for entry in found:
-            entry.store.release(entry.claim)
+            entry.release()
     if as_json:
-        print(json.dumps({"released": [entry.fields() for entry in found]}))
+        print(json.dumps({"released": [entry.fields for entry in found]}))
     elif found:
         print(f"Released {key!r}. Its next repeat will run.")
     else:
@@ -100,19 +90,21 @@ def _unknown_writes(
     from onbudget.config.loading import load_if_present
     from onbudget.config.schema import build
     from onbudget.config.settings import RequestSettings
-    from onbudget.middleware.idempotency.stores.opening import open_keys
-    from onbudget.middleware.idempotency.stores.sqlite_keys import FILE
+    from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
     from onbudget.middleware.storage.errors import StoreError
-    from onbudget.middleware.storage.folders import store_root
-    from onbudget.middleware.storage.redis_url import redis_url
+    from onbudget.middleware.storage.folders import app_folder
+    from onbudget.middleware.storage.setting import redis_url, store_root
 
     server = load_if_present(config).server
     table = {key: getattr(server, key) if flag is None else flag for key, flag in flags.items()}
     settings = build(RequestSettings, table, "keys:")
     url, root = redis_url(settings), store_root(settings)
     try:
+        stores: dict[str, Any]
         if url is not None:
-            names = [str(settings.name)]
+            from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+
+            stores = {str(settings.name): RedisKeyStore(url, str(settings.name))}
         else:  # Open only stores that exist, because listing must not create one.
             folders = list(root.iterdir()) if root.exists() else []
             names = [unquote(folder.name) for folder in folders if (folder / FILE).exists()]
@@ -120,22 +112,27 @@ def _unknown_writes(
                 known = ", ".join(sorted(names)) or "none"
                 raise ConfigError(f"{root} has no store named {settings.name!r}. It has: {known}.")
             names = [name for name in names if settings.name in (None, name)]
-        place = "Redis" if url else str(root)
+            stores = {name: SqliteKeyStore(app_folder(root, name)) for name in names}
         with ExitStack() as stack:
-            found = []
-            for name in names:
-                store = stack.enter_context(closing(open_keys(url, root, name)))
-                found += [UnknownWrite(name, store, claim) for claim in store.unknown_claims()]
-            yield place, sorted(found, key=lambda entry: entry.claim.started)
+            claims, found = [], []
+            for name, store in stores.items():
+                stack.callback(store.close)
+                claims += [(name, claim) for claim in store.unknown_claims()]
+            for name, claim in sorted(claims, key=lambda each: each[1].started):
+                started = datetime.fromtimestamp(claim.started, UTC).isoformat(timespec="seconds")
+                values = claim.key, claim.request, started, name, claim.caller
+                fields = dict(zip(_COLUMNS, values, strict=True))
+                found.append(UnknownWrite(fields, partial(stores[name].release, claim)))
+            yield "Redis" if url else str(root), found
     except (StoreError, OSError) as error:
         raise ConfigError(str(error)) from None
 
 
 def _table(found: list[UnknownWrite]) -> str:
     # Callers chose the paths, so nothing in them may reach the terminal as a control code.
-    rows = [[column.upper() for column in found[0].fields()]]
+    rows = [[column.upper() for column in _COLUMNS]]
     for entry in found:
-        cells = [cell or "-" for cell in entry.fields().values()]
+        cells = [cell or "-" for cell in entry.fields.values()]
         rows.append([cell if cell.isprintable() else ascii(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -3,34 +3,43 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from ipaddress import ip_address
+from weakref import WeakSet
 
 from onbudget.config.settings import RequestSettings
 from onbudget.middleware.asgi import Scope
-from onbudget.middleware.idempotency.stores.opening import LazyKeyStore
-from onbudget.middleware.ratelimit.opening import LazyBucketStore
-from onbudget.middleware.storage import command_line, folders, naming
-from onbudget.middleware.storage.platforms import refuse_default_store
-from onbudget.middleware.storage.redis_url import redis_url
-from onbudget.middleware.storage.server_calls import is_from_server, server_loops
+from onbudget.middleware.idempotency.stores.aliases import AliasedKeyStore, Aliases
+from onbudget.middleware.idempotency.stores.async_store import AsyncKeyStore
+from onbudget.middleware.idempotency.stores.protocol import KeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore, report_lost
+from onbudget.middleware.ratelimit.layer import LazyBucketStore
+from onbudget.middleware.storage import folders, naming
+from onbudget.middleware.storage.setting import redis_url, refuse_default_store, store_root
 
 _MAX_ADDRESSES = 16
 """An adapter such as Mangum takes the address from the Host header, so there may be any number."""
+_HTTPX_CLIENT = ("127.0.0.1", 123)
+"""The peer that `ASGITransport` reports by default."""
+
+server_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+"""The loops that run a server. An in-process call on one of them comes from a served app."""
 
 
 class AppStores:
     """`apps` are the middleware and the app inside it. A closed store opens again when needed."""
 
     def __init__(self, settings: RequestSettings, apps: Sequence[object]) -> None:
-        url = redis_url(settings)
-        self.keys = LazyKeyStore(url, settings.max_store_size)
-        self.buckets = LazyBucketStore(url)
-        self._settings, self._apps, self._root = settings, apps, folders.store_root(settings)
+        self._url = redis_url(settings)
+        self._keys: AsyncKeyStore | None = None
+        self.buckets = LazyBucketStore(self._url)
+        self._settings, self._apps = settings, apps
+        self._permanent_root = store_root(settings)
         self._served: bool | None = None
         """`None` until the first call. Once it is true, it stays true."""
         self._addresses: set[str] = set()
         self._lifespans = 0
         # Under any other program, only the first call shows whether the app is served.
-        if settings.store is None and command_line.server():
+        if settings.store is None and naming.server():
             refuse_default_store()
 
     async def locate(self, scope: Scope) -> bool:
@@ -39,15 +48,39 @@ class AppStores:
         if not self._served:
             served = not in_test and asyncio.get_running_loop() in server_loops
             if self._served is None and not (in_test or served):
-                served = bool(command_line.server() or command_line.named_app())
+                served = bool(naming.server() or naming.named_app())
             if served != self._served:  # A script may call its app in-process, and then serve it.
                 await self._move(scope, served, in_test)
         server = scope.get("server") if is_from_server(scope) else None
         if len(self._addresses) < _MAX_ADDRESSES and str(server) not in self._addresses:
             self._addresses.add(str(server))
-            if self._settings.idempotency:
-                await self.keys.add_addresses(naming.addresses(server))
+            if (aliases := self._aliases) and self._settings.idempotency:
+                addresses = naming.addresses(server)
+                if not (aliases.addresses and aliases.addresses >= addresses):
+                    aliases.addresses |= addresses
+                    await asyncio.to_thread(aliases.record_if_used)
         return bool(self._served) or in_test
+
+    def open_keys(self) -> AsyncKeyStore:
+        if self._keys is None:
+            if self._had_file and not os.path.exists(self._folder / FILE):
+                report_lost(self._folder)
+            limit = self._settings.max_store_size
+            store: KeyStore
+            if self._url:
+                from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+
+                store = RedisKeyStore(self._url, self._name, limit=limit)
+            elif self._aliases:
+                store = AliasedKeyStore(self._aliases, self._folder.parent, limit)
+            else:
+                store = SqliteKeyStore(self._folder, limit=limit)
+            self._keys = AsyncKeyStore(store)
+        return self._keys
+
+    def app_name(self) -> str:
+        """The name under which the keys are kept. It is final once a key has been acquired."""
+        return (self._aliases and self._aliases.name) or self._name
 
     async def end_lifespan(self) -> None:
         """Store the last outcomes. The process may exit next, but it may also go on.
@@ -58,8 +91,8 @@ class AppStores:
         self._lifespans += 1
         if self._lifespans == 1:
             await self._close_stores()
-        elif self.keys.store is not None:
-            await self.keys.store.flush()
+        elif self._keys is not None:
+            await self._keys.flush()
 
     async def close(self) -> None:
         await self._close_stores()
@@ -71,23 +104,48 @@ class AppStores:
             refuse_default_store()
         # Tests and scripts must not find the keys of their last run, or those of a real server.
         is_permanent = served or bool(settings.store_dir)
-        root = self._root if is_permanent else folders.temporary_root()
+        root = self._permanent_root if is_permanent else folders.temporary_root()
+        self._aliases: Aliases | None = None
         if settings.name or in_test or not is_permanent:
-            name = settings.name or naming.unique_name(scope)
-            location = naming.Location(root, name, name)
+            name = buckets_name = settings.name or naming.unique_name(scope)
         else:
-            location = naming.command_location(root, scope, self._apps)
-            if not served:  # A test that makes a new app expects full buckets.
-                location = location._replace(buckets_name=naming.unique_name(scope))
+            target = naming.named_app() or naming.program()
+            name = naming.default_name(target.file, target.attribute)
+            self._aliases = Aliases(root, name, target, [*self._apps, scope.get("app")])
+            # A test that makes a new app expects full buckets.
+            buckets_name = name + naming.mount_point(scope) if served else naming.unique_name(scope)
         self._served, self._addresses = served, set()
-        self.keys.move_to(location)
-        self.buckets.move_to(location)
+        self._name, self._folder = name, folders.app_folder(root, name)
+        # If this file is gone by the time of the first key, keys have been lost.
+        self._had_file = not (self._url or self._aliases) and os.path.exists(self._folder / FILE)
+        self.buckets.move_to(folders.app_folder(root, buckets_name), name)
         await self._close_stores()
 
     async def _close_stores(self) -> None:
-        keys, buckets = self.keys.store, self.buckets.store
-        self.keys.store = self.buckets.store = None
-        if keys is not None:
-            await asyncio.to_thread(keys.close)
-        if buckets is not None:
-            await asyncio.to_thread(buckets.close)
+        stores = self._keys, self.buckets.store
+        self._keys = self.buckets.store = None
+        for store in filter(None, stores):
+            await asyncio.to_thread(store.close)
+
+
+def is_from_server(scope: Scope) -> bool:
+    """Whether a server calls the app, rather than a test client in the same process.
+
+    If a server is taken for a test client, its keys are lost. So a call that may be from either
+    counts as a server's.
+    """
+    if "asgi" not in scope:  # Servers must set this. Starlette's and Litestar's clients do not.
+        return False
+    if "spec_version" in scope["asgi"]:
+        return True
+    # Daphne omits that, as httpx does. But it gives a socket's address, or None for a Unix socket.
+    if "server" not in scope or scope.get("client") == _HTTPX_CLIENT:
+        return False
+    if scope["server"] is None:
+        return True
+    host, port = scope["server"][:2]
+    try:
+        ip_address(host)
+    except ValueError:
+        return bool(host.startswith("/"))
+    return isinstance(port, int)  # Django's test client gives a string.

@@ -3,13 +3,14 @@
 import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Protocol, TypedDict, Unpack
 
 from onbudget.config.schema import build, keys_of
 from onbudget.config.settings import UNLISTED, RequestSettings, RouteSettings, RouteTable
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
-from onbudget.middleware.app_stores import AppStores
+from onbudget.middleware.app_stores import AppStores, is_from_server, server_loops
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.budget.cancel_points import add_cancel_points
 from onbudget.middleware.budget.failures import FailureLayer
@@ -17,14 +18,13 @@ from onbudget.middleware.budget.layer import BudgetLayer
 from onbudget.middleware.callers import Callers
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.cors import Cors
+from onbudget.middleware.frameworks import is_a, is_starlette, layers
 from onbudget.middleware.idempotency.layer import IdempotencyLayer
 from onbudget.middleware.interfaces import interface_of
 from onbudget.middleware.paths import Paths
 from onbudget.middleware.probes import PROBES, answer_probe
 from onbudget.middleware.ratelimit.layer import RateLimitLayer, has_rate_limit
 from onbudget.middleware.shedding.layer import SheddingLayer
-from onbudget.middleware.starlette_stack import is_inside_starlette
-from onbudget.middleware.storage.server_calls import is_from_server, server_loops
 from onbudget.middleware.telemetry import METRICS_PATH, TelemetryLayer, answer_scrape
 
 GUARDED = "onbudget.guarded"
@@ -109,7 +109,7 @@ class Middleware:
         except ConfigError as error:
             # Starlette builds its middleware during the lifespan call. If that call raises, a
             # server assumes that the app has no lifespan, and starts anyway.
-            if not is_inside_starlette(app):
+            if not _is_inside_starlette(app):
                 raise
             self._error = error
 
@@ -122,7 +122,7 @@ class Middleware:
         callers = Callers(self.settings, caller)
         if self.settings.idempotency:
             self._stores = AppStores(self.settings, (self, self.app))
-            chain = IdempotencyLayer(chain, self.settings, callers, self._stores.keys).__call__
+            chain = IdempotencyLayer(chain, self.settings, callers, self._stores).__call__
         elif any(route.require_key or route.transaction for route in routes.values()):
             raise ConfigError("require_key and transaction need idempotency, which is off.")
         self._budgets = BudgetLayer(chain, self.settings)
@@ -208,13 +208,16 @@ class Middleware:
             await send({"type": "lifespan.startup.failed", "message": str(self._error)})
 
 
+def _is_inside_starlette(app: App) -> bool:
+    """Whether `app` is what Starlette passes to a middleware from `add_middleware`."""
+    top = takewhile(lambda each: not is_starlette(each), layers(app))
+    return any(is_a(each, "starlette.middleware.exceptions", "ExceptionMiddleware") for each in top)
+
+
 def _settings(config: Configured | None, options: Mapping[str, Any]) -> RequestSettings:
     # The deployment decides where state is kept, so these apply even without `config`.
-    table: dict[str, Any] = {
-        key: value
-        for key in ("store", "store_dir", "name")
-        if (value := os.environ.get(f"ONBUDGET_{key.upper()}"))
-    }
+    env = {key: os.environ.get(f"ONBUDGET_{key.upper()}") for key in ("store", "store_dir", "name")}
+    table: dict[str, Any] = {key: value for key, value in env.items() if value}
     if config is not None:
         table = {key: getattr(config.server, key) for key in keys_of(RequestSettings)}
         # If `options` has another rate, the default burst is computed again.

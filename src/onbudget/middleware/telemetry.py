@@ -16,7 +16,8 @@ from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.double_counting import AppInstrumentation
 from onbudget.middleware.problems import send_problem
-from onbudget.middleware.storage.folders import make_private, store_root
+from onbudget.middleware.storage.folders import make_private
+from onbudget.middleware.storage.setting import store_root
 from onbudget.middleware.storage.sharing import Shared, announce
 from onbudget.middleware.templates import route_template
 from onbudget.telemetry import instrumentations, logs, metrics, propagation

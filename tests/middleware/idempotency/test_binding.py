@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onbudget.middleware.idempotency.binding import binding
-from onbudget.middleware.idempotency.fingerprint import BodyDigest
+from onbudget.middleware.idempotency.fingerprint import BodyDigest, binding
 from tests.middleware.calls import RANDOM_KEY, Handler, call
 
 NATURAL_KEY = "invoice-2026-12"

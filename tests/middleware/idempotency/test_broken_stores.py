@@ -16,12 +16,12 @@ from onbudget.middleware.idempotency.stores.protocol import Record
 from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
 from onbudget.middleware.ratelimit import redis_buckets, shared_buckets
-from onbudget.middleware.ratelimit.bucket import Bucket
+from onbudget.middleware.ratelimit.shared_buckets import Bucket
 from onbudget.middleware.storage import folders
 from onbudget.middleware.storage.errors import StoreError
 from tests.conftest import eventually
 from tests.middleware.calls import Handler, call, until
-from tests.middleware.idempotency.test_contract import CREATED, new_claim
+from tests.middleware.idempotency.test_contract import CREATED, new_claim, timed
 
 
 def logged(caplog):
@@ -129,7 +129,7 @@ def test_the_default_folder_outlasts_a_reboot(monkeypatch, tmp_path):
 
 def test_expired_records_and_dead_holders_do_not_pile_up(tmp_path):
     (tmp_path / "holder-dead").touch()
-    with closing(SqliteKeyStore(tmp_path, lifetime=0)) as store:
+    with closing(timed(SqliteKeyStore, lifetime=0)(tmp_path)) as store:
         for key in range(200):
             store.acquire(claim := new_claim(str(key)))
             store.finish(claim, CREATED)
@@ -275,7 +275,7 @@ def test_a_claim_that_arrives_after_its_release_takes_nothing(shared_redis, name
 
 def test_a_holder_that_could_not_reach_redis_keeps_its_transaction(shared_redis, name):
     with (
-        closing(RedisKeyStore(shared_redis.url, name, lease=0.01)) as unreachable,
+        closing(timed(RedisKeyStore, lease=0.01)(shared_redis.url, name)) as unreachable,
         closing(RedisKeyStore(shared_redis.url, name)) as other,
     ):
         unreachable.acquire(claim := new_claim())
@@ -286,7 +286,7 @@ def test_a_holder_that_could_not_reach_redis_keeps_its_transaction(shared_redis,
 
 
 async def test_a_handler_that_blocks_the_loop_keeps_its_lease(shared_redis, name):
-    store = AsyncKeyStore(RedisKeyStore(shared_redis.url, name, lease=1), heartbeat=0.05)
+    store = AsyncKeyStore(timed(RedisKeyStore, lease=1)(shared_redis.url, name), heartbeat=0.05)
     with closing(store), closing(RedisKeyStore(shared_redis.url, name)) as other:
         assert await store.acquire(new_claim(), 20) is None
         threading.Event().wait(1.3)

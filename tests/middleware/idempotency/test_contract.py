@@ -14,11 +14,15 @@ from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim,
 from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
 from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
 from onbudget.middleware.ratelimit import redis_buckets
-from onbudget.middleware.ratelimit.bucket import Bucket
-from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
+from onbudget.middleware.ratelimit.shared_buckets import Bucket, shared_buckets
 from tests.conftest import eventually
 
 CREATED = Response(201, [(b"set-cookie", b"a"), (b"set-cookie", b"\xff")], bytes(range(256)))
+
+
+def timed(store, **times):
+    """The class `store`, with another `lifetime` or `lease`."""
+    return type(store.__name__, (store,), times)
 
 
 def new_claim(key="k", fingerprint=b"f", rerun=False):
@@ -46,9 +50,9 @@ def keys(url, name, tmp_path, opened):
 
     def open_keys(app=name, lifetime=KEY_LIFETIME, lease=60, **limit):
         if url:
-            store = RedisKeyStore(url, app, lifetime, lease, **limit)
+            store = timed(RedisKeyStore, lifetime=lifetime, lease=lease)(url, app, **limit)
         else:
-            store = SqliteKeyStore(tmp_path / app, lifetime, **limit)
+            store = timed(SqliteKeyStore, lifetime=lifetime)(tmp_path / app, **limit)
         opened.append(store)
         return store
 

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 from onbudget import ConfigError
 from onbudget.cli.main import app
-from onbudget.middleware.idempotency.stores.opening import open_keys
+from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
+from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
 from tests.middleware.idempotency.test_contract import new_claim
 
 
@@ -25,7 +26,8 @@ def test_a_key_that_two_callers_have_is_released_for_one(request, tmp_path, name
     url = request.getfixturevalue("shared_redis").url if on_redis else None
     settings = f'[server]\nname = "{name}"\nstore = "{url or "embedded"}"\nstore_dir = "here"'
     (tmp_path / "onbudget.toml").write_text(settings)
-    with closing(open_keys(url, tmp_path / "here", name)) as store:
+    store = RedisKeyStore(url, name) if url else SqliteKeyStore(tmp_path / "here" / name)
+    with closing(store):
         for caller in (None, "c0ffee"):
             store.acquire(claim := replace(new_claim(), id=f"{caller}:k", caller=caller))
             store.finish(claim, None)

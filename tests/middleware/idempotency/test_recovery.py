@@ -13,21 +13,21 @@ from onbudget.middleware.idempotency.stores import redis_keys
 from onbudget.middleware.idempotency.stores.protocol import Record
 from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
-from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.ratelimit.redis_buckets import RedisBuckets
-from onbudget.middleware.ratelimit.shared_buckets import shared_buckets
+from onbudget.middleware.ratelimit.shared_buckets import Bucket, shared_buckets
 from onbudget.middleware.storage.errors import StoreError
 from tests.conftest import ROOT, eventually
 from tests.middleware.calls import Handler, call
 from tests.middleware.idempotency.test_broken_stores import execute, limit_keys, logged
-from tests.middleware.idempotency.test_contract import CREATED, keep, new_claim
+from tests.middleware.idempotency.test_contract import CREATED, keep, new_claim, timed
 from tests.middleware.redis_server import Address, RedisServer, cluster
 
 # SQLite's locks belong to a process, so each worker needs its own.
 WORKER = """
 import logging, sys
 from pathlib import Path
-from onbudget.middleware.idempotency.stores.protocol import Claim, Response, StoreError
+from onbudget.middleware.idempotency.stores.protocol import Claim, Response
+from onbudget.middleware.storage.errors import StoreError
 from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
 
 logging.basicConfig(filename=sys.argv[2])
@@ -173,7 +173,7 @@ def test_a_renewal_puts_back_lost_claims_with_their_marks(request, folder, caplo
 
     def open_keys():
         return closing(
-            RedisKeyStore(server.url, "a", lease=0.05) if server else SqliteKeyStore(folder)
+            timed(RedisKeyStore, lease=0.05)(server.url, "a") if server else SqliteKeyStore(folder)
         )
 
     with open_keys() as holder:

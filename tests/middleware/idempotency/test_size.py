@@ -6,13 +6,14 @@ from contextlib import closing, suppress
 
 import pytest
 
-from onbudget.middleware.idempotency.stores import redis_keys
-from onbudget.middleware.idempotency.stores.protocol import Response, StoreFull
+from onbudget.middleware.idempotency.stores import redis_memory
+from onbudget.middleware.idempotency.stores.protocol import Response
 from onbudget.middleware.idempotency.stores.redis_keys import RedisKeyStore
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore
+from onbudget.middleware.storage.errors import StoreFull
 from tests.middleware.calls import Handler, call
 from tests.middleware.idempotency.test_broken_stores import execute, logged
-from tests.middleware.idempotency.test_contract import CREATED, has_body, keep, new_claim
+from tests.middleware.idempotency.test_contract import CREATED, has_body, keep, new_claim, timed
 
 LIMIT = 128 * 1024
 
@@ -78,7 +79,7 @@ def limit_memory(server, policy, free):
 
 @pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lru", "noeviction"])
 def test_redis_drops_responses_then_refuses_new_keys_and_evicts_none(plain_redis, policy):
-    with closing(RedisKeyStore(plain_redis.url, "a", lease=60)) as store:
+    with closing(timed(RedisKeyStore, lease=60)(plain_redis.url, "a")) as store:
         store.acquire(running := new_claim("running"))
         limit_memory(plain_redis, policy, free=2**20)
         for n in range(150):
@@ -142,7 +143,7 @@ def test_large_responses_travel_to_and_from_a_small_redis_in_pieces(plain_redis)
 
 
 def test_a_response_that_is_withdrawn_between_its_pieces_is_not_replayed(plain_redis, monkeypatch):
-    def withdraw_first(*arguments, download=redis_keys.download):
+    def withdraw_first(*arguments, download=redis_memory.download):
         store.finish(claim, None)
         return download(*arguments)
 
@@ -150,7 +151,7 @@ def test_a_response_that_is_withdrawn_between_its_pieces_is_not_replayed(plain_r
         limit_memory(plain_redis, "volatile-lru", free=2**21)
         store.acquire(claim := new_claim())
         store.finish(claim, Response(200, [], bytes(50_000)))
-        monkeypatch.setattr(redis_keys, "download", withdraw_first)
+        monkeypatch.setattr(redis_memory, "download", withdraw_first)
         assert store.acquire(new_claim()).state == "unknown"
 
 

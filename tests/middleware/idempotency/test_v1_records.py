@@ -11,6 +11,7 @@ from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
 from onbudget.middleware.storage.folders import app_folder
 from tests.conftest import eventually
 from tests.middleware.calls import TRANSACTION, Handler, call
+from tests.middleware.idempotency.test_contract import timed
 
 ORDER = "d9ae2a6aa80ce09bfcd873b65731fbf0942517f4216172e95584d592b97df0b7"
 FORM = "89226888ad11ead94c1c2abb0beb3a624d4b42f94911d88f5948d17db736f502"
@@ -28,7 +29,7 @@ def upgraded(request, guard, name, tmp_path):
 
     def make(app, records, **options):
         keys = (
-            RedisKeyStore(url, name, lease=0.01)
+            timed(RedisKeyStore, lease=0.01)(url, name)
             if url
             else SqliteKeyStore(app_folder(tmp_path, name))
         )

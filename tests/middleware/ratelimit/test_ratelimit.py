@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onbudget import ConfigError, Middleware
-from onbudget.middleware.ratelimit.bucket import Bucket
-from onbudget.middleware.ratelimit.shared_buckets import shared_buckets, table_file
+from onbudget.middleware.ratelimit.shared_buckets import Bucket, shared_buckets, table_file
 from tests.middleware.calls import Handler, call
 
 

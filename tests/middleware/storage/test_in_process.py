@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from onbudget.middleware.storage.server_calls import is_from_server
+from onbudget.middleware.app_stores import is_from_server
 from tests.conftest import ROOT
 
 V3 = {"asgi": {"version": "3.0"}}

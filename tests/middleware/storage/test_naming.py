@@ -13,11 +13,11 @@ import httpx2
 import pytest
 
 from onbudget import ConfigError, Middleware
-from onbudget.middleware.idempotency.stores import aliases, migration
+from onbudget.middleware.idempotency.stores import aliases
 from onbudget.middleware.idempotency.stores.aliases import AliasedKeyStore, Aliases
 from onbudget.middleware.idempotency.stores.sqlite_keys import SqliteKeyStore
-from onbudget.middleware.storage import command_line, naming
-from onbudget.middleware.storage.platforms import refuse_default_store
+from onbudget.middleware.storage import naming
+from onbudget.middleware.storage.setting import refuse_default_store
 from tests.conftest import eventually
 from tests.middleware.calls import Handler, call
 from tests.middleware.idempotency.test_broken_stores import logged
@@ -67,9 +67,9 @@ def test_the_app_and_its_addresses_come_from_the_command_line(
     command, tmp_path, line, attribute, addresses
 ):
     command(line)
-    target = command_line.named_app() or command_line.program()
+    target = naming.named_app() or naming.program()
     assert target == (tmp_path / "shop.py", "shop", attribute)
-    assert sorted(command_line.addresses()) == addresses
+    assert sorted(naming.addresses(None)) == addresses
 
 
 def test_a_request_shows_the_address_unless_the_system_chose_it(command):
@@ -94,8 +94,10 @@ def start(root, monkeypatch):
         name = f"{folder}.{module}-{hashlib.sha256(attribute.encode()).hexdigest()[:12]}"
         defined = dict.fromkeys({"app", "admin", "other", attribute} - {*gone})
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**defined))
-        target = command_line.Target(path, module, attribute)
-        found = Aliases(root, name, naming.Identity(Path(folder), target, apps))
+        target = naming.Target(path, module, attribute)
+        with monkeypatch.context() as patch:
+            patch.setattr(naming, "folder", lambda _: Path(folder))
+            found = Aliases(root, name, target, apps)
         found.addresses = frozenset({f"127.0.0.1:{port}"})
         found.record_if_used()
         return stack.enter_context(closing(AliasedKeyStore(found, root, 2**30)))
@@ -249,12 +251,12 @@ def test_variables_are_read_only_while_a_store_is_unclaimed(start, old_module, m
 
     monkeypatch.setattr(aliases, "_LINK_LIFETIME", -1)
     with monkeypatch.context() as patch:
-        patch.setattr(migration, "_old_names", fail)
+        patch.setattr(naming, "old_names", fail)
         for folder, port in (("blog", 81), ("shop", 82)):
             keep(start(folder, port), "k")
     old_module.keep_in("app")
     assert has_body(start("v1", 80, apps=[old_module.app]), "app")
-    monkeypatch.setattr(migration, "_old_names", fail)
+    monkeypatch.setattr(naming, "old_names", fail)
     assert has_body(start("v1", 80, apps=[old_module.app]), "app")
 
 

@@ -1,13 +1,22 @@
-"""Read an `Idempotency-Key`, and compare a request with the first one that used its key."""
+"""Read an `Idempotency-Key`, and compare a request with the first one that used its key.
+
+A replay happens before the app's authentication, so only the compared headers stop one caller from
+getting another's response. A key that other callers could also choose is bound to every header that
+is not known to be harmless. A random key is bound only to the headers that look like credentials.
+"""
 
 import hashlib
 import re
 from collections.abc import Iterable
 from enum import Enum
+from itertools import filterfalse
+from typing import NamedTuple
 
 from onbudget.http.semantics import KEY_NAME
-from onbudget.middleware.asgi import Scope, header
-from onbudget.middleware.idempotency.binding import Binding
+from onbudget.middleware.asgi import HeaderField, Scope, header
+from onbudget.middleware.idempotency import transport_headers
+from onbudget.middleware.idempotency.headers import HOST_HEADERS, hosts, name_of, split, without
+from onbudget.middleware.idempotency.signatures import without_signatures
 
 LONGEST_KEY = 255
 _QUOTED = re.compile(rb'"((?:[ !#-\[\]-~]|\\["\\])+)"')
@@ -20,6 +29,26 @@ _V1_CREDENTIAL = re.compile(
     rb"auth|cookie|key|token|secret|session|passw|credential|jwt|signature|cert|tenant"
     rb"|user(?!-agent)"
 )
+# The hyphens are required, because one MD5 hash in 32 looks like a random UUID without them. Only
+# an SDK's prefix is allowed. After any other, the UUID may be an id that several callers share.
+_RANDOM_KEY = re.compile(
+    r"((stainless|stripe)-[a-z]+-retry-)?"
+    r"[\da-f]{8}-[\da-f]{4}-[47][\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}",
+    re.IGNORECASE,
+)
+_IDENTITY = re.compile(
+    rb"auth|cookie|key|token|secret|session|passw|credential|jwt|signature|cert|tenant|user"
+    rb"|account|principal|customer|identity|subject|email|login|oidc|dpop|hmac|assertion"
+    rb"|workspace|project|team|merchant|company|partner|consumer|caller|owner|member|behalf"
+    rb"|impersonat|(client|app|application|shop|store)[-_]?id|(?<![a-z])(org|actor|uid)"
+)
+_ORIGINAL_URL = frozenset(
+    {b"x-envoy-original-path", b"x-envoy-original-url", b"x-forwarded-uri", b"x-forwarded-path"}
+    | {b"x-original-uri", b"x-original-url", b"x-replaced-path", b"x-waws-unencoded-url"}
+    | {b"x-matched-path"}
+)
+_ADDRESS = re.compile(r"(\d{1,3}(\.\d{1,3}){3}|\[[\da-f:.]+\]|localhost)(:\d+)?")
+_COOKIE_VALUE = re.compile(rb"[^\s,]*")
 
 
 class Part(Enum):
@@ -29,6 +58,17 @@ class Part(Enum):
     URL = 1
     HOST = 2
     CALLER = 3
+
+
+class Binding(NamedTuple):
+    """The parts are separate because a redirect may change the first two, and a rerun the last."""
+
+    url: list[bytes]
+    """The URL as it was before a proxy rewrote it."""
+    host: list[bytes]
+    caller: list[bytes]
+    session: list[bytes]
+    """The cookies, if the key is random. A response that frees the key may also change them."""
 
 
 def read_key(values: Iterable[bytes]) -> str | None:
@@ -82,14 +122,15 @@ class BodyDigest:
         self._length += len(content)
 
 
-def fingerprint(scope: Scope, body: BodyDigest, key: str, bound: Binding) -> bytes:
-    return (
-        _VERSION
-        + digest(scope["method"].encode(), body.result())
-        + digest(*_path_and_query(scope), *bound.url)
-        + digest(*bound.host)
-        + digest(key.encode(), *bound.caller, *bound.session)
-    )
+def of(scope: Scope, body: BodyDigest, key: str, *, named: bool) -> tuple[bytes, bytes]:
+    """The request's fingerprint, and the same without its session, which a rerun may change."""
+    # If the app names the caller, the key is that caller's own and no header matters.
+    bound = Binding([], [], [], []) if named else binding(scope, key)
+    start = _VERSION + digest(scope["method"].encode(), body.result())
+    start += digest(*_path_and_query(scope), *bound.url) + digest(*bound.host)
+    caller = [key.encode(), *bound.caller]
+    whole = start + digest(*caller, *bound.session)
+    return whole, start + digest(*caller) if bound.session else whole
 
 
 def changed_parts(ours: bytes, stored: bytes) -> set[Part]:
@@ -100,18 +141,15 @@ def changed_parts(ours: bytes, stored: bytes) -> set[Part]:
         starts = {part: len(_VERSION) + part.value * _DIGEST_SIZE for part in Part}
     else:
         return set(Part)
-    return {
-        part
-        for part, at in starts.items()
-        if ours[at : at + _DIGEST_SIZE] != stored[at : at + _DIGEST_SIZE]
-    }
+    size = _DIGEST_SIZE
+    return {part for part, at in starts.items() if ours[at : at + size] != stored[at : at + size]}
 
 
 def is_v1(stored: bytes) -> bool:
     return len(stored) == 2 * _DIGEST_SIZE
 
 
-def v1_fingerprint(scope: Scope, body: bytes, key: str, *, named: bool) -> bytes:
+def v1_of(scope: Scope, body: bytes, key: str, *, named: bool) -> bytes:
     """What onbudget 0.1.0 stored: a digest of the request, then one of its credentials."""
     boundary = _boundary(scope)
     parts = body.split(boundary, _MAX_BOUNDARIES) if boundary else [body]
@@ -141,3 +179,60 @@ def _path_and_query(scope: Scope) -> tuple[bytes, bytes]:
     path = scope.get("raw_path") or scope["path"].encode(errors="surrogatepass")
     # A router redirects a path with a trailing slash to the one without, or the reverse.
     return path.rstrip(b"/"), scope.get("query_string", b"")
+
+
+def binding(scope: Scope, key: str) -> Binding:
+    random_key = _RANDOM_KEY.fullmatch(key) is not None
+    headers = [(bytes(name), bytes(value)) for name, value in scope["headers"]]
+    headers = _stable(without_signatures(headers, random_key=random_key))
+    if random_key:
+        session = [field for field in headers if field[0] == b"cookie"]
+        caller = [(name, v) for name, v in headers if name != b"cookie" and _IDENTITY.search(name)]
+        return Binding([], [], _lines(caller), _lines(session))
+    # A retry may go to another replica's address, such as `10.0.0.7:8000`.
+    sites = [(name, host.encode()) for name, host in hosts(scope) if not _ADDRESS.fullmatch(host)]
+    urls = [(name, url.rstrip(b"/")) for name, url in headers if name in _ORIGINAL_URL]
+    caller = [field for field in headers if field[0] not in _ORIGINAL_URL]
+    return Binding(_lines(urls), _lines(sites), _lines(caller), session=[])
+
+
+def _lines(headers: list[HeaderField]) -> list[bytes]:
+    # The values of one name keep their order: an app may use the first, or the last.
+    return [b"%b:%b" % field for field in sorted(headers, key=lambda field: field[0])]
+
+
+def _stable(headers: list[HeaderField]) -> list[HeaderField]:
+    """The parts of the headers that stay the same between tries. Hosts are left out."""
+    kept: list[HeaderField] = []
+    cookies: list[bytes] = []
+    for name, value in headers:
+        if name == b"cookie":
+            cookies += filterfalse(_is_transport_cookie, map(bytes.strip, value.split(b";")))
+        elif name in (b"baggage", b"correlation-context"):
+            entries = filterfalse(_is_transport_baggage, split(value, b","))
+            kept += [(name, entry) for entry in sorted(entries, key=name_of)]
+        elif name == b"content-type":
+            kept.append((name, b";".join(without(split(value, b";"), {b"boundary"}))))
+        elif not (name in HOST_HEADERS or _is_transport(name)):
+            kept.append((name, value))
+    return kept + [(b"cookie", cookie) for cookie in sorted(cookies, key=name_of) if cookie]
+
+
+def _is_transport(name: bytes) -> bool:
+    if name in transport_headers.NAMES or name.endswith(transport_headers.SUFFIXES):
+        return True
+    # A header with such a prefix may still be a credential, such as CloudFront-Viewer-Cert-Subject.
+    return name.startswith(transport_headers.PREFIXES) and not _IDENTITY.search(name)
+
+
+def _is_transport_cookie(cookie: bytes) -> bool:
+    name, _, value = cookie.partition(b"=")
+    # A proxy may have joined two Cookie headers with a comma.
+    return bool(transport_headers.COOKIES.fullmatch(name) and _COOKIE_VALUE.fullmatch(value))
+
+
+def _is_transport_baggage(entry: bytes) -> bool:
+    """Apps put their tenant in the baggage, and tracers put their trace."""
+    if (name := name_of(entry)).startswith(b"sentry-"):
+        return not name.startswith(b"sentry-user")
+    return _is_transport(name.replace(b"_", b"-").replace(b".", b"-"))

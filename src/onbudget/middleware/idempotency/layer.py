@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Awaitable
 from contextlib import closing
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -15,25 +16,13 @@ from onbudget.middleware.budget import body_limit
 from onbudget.middleware.budget.budget import Budget
 from onbudget.middleware.callers import Callers
 from onbudget.middleware.context import CONTEXT
-from onbudget.middleware.idempotency import redirects
-from onbudget.middleware.idempotency.binding import UNBOUND, binding
-from onbudget.middleware.idempotency.fingerprint import (
-    BodyDigest,
-    Part,
-    changed_parts,
-    digest,
-    fingerprint,
-    is_v1,
-    read_key,
-    v1_fingerprint,
-)
+from onbudget.middleware.idempotency import fingerprint, redirects
+from onbudget.middleware.idempotency.fingerprint import BodyDigest, Part, digest
 from onbudget.middleware.idempotency.recording import FAILED, RECORDING, Recording
-from onbudget.middleware.idempotency.refusals import Refusal
 from onbudget.middleware.idempotency.spool import Spool, Spools
 from onbudget.middleware.idempotency.stores.async_store import AsyncKeyStore
-from onbudget.middleware.idempotency.stores.opening import LazyKeyStore
-from onbudget.middleware.idempotency.stores.protocol import Claim, Record, Response
-from onbudget.middleware.problems import forbid_retry
+from onbudget.middleware.idempotency.stores.protocol import Claim, Record
+from onbudget.middleware.problems import DO_NOT_RETRY, forbid_retry, send_problem
 from onbudget.middleware.storage.errors import StoreError
 from onbudget.retries.keys import DerivedKeys
 
@@ -42,10 +31,60 @@ STORE_TIMEOUT = 2.0
 LONGEST_WAIT = 60.0
 """A repeat waits no longer than this for the first request, even on a route with no budget."""
 
+# The layer's own responses. They never suggest a step that could repeat a write.
+_PROBLEMS = {
+    "key_missing": (400, "This request needs an Idempotency-Key header."),
+    "key_malformed": (
+        400,
+        f"Send one Idempotency-Key of 1 to {fingerprint.LONGEST_KEY} printable ASCII characters.",
+    ),
+    "key_in_flight": (409, "The first request with this Idempotency-Key is still running."),
+    "response_not_kept": (
+        410,
+        "The request with this Idempotency-Key ran, and was answered with status {}. That response "
+        "was not kept: it was too large, was incomplete, or was dropped to save space. "
+        "The request has not been run again.",
+    ),
+    "request_too_large": (413, "A request with an Idempotency-Key may have {} bytes at most."),
+    "key_reused": (
+        422,
+        "This Idempotency-Key was first used with {}. This request was not run, but the first one "
+        "may have taken effect. Only an exact repeat of the first request gets its response.",
+    ),
+    "first_attempt_failed": (
+        500,
+        "The request with this Idempotency-Key failed, and may have done part of its work. It has "
+        "not been run again.",
+    ),
+    "outcome_unknown": (
+        500,
+        "The request with this Idempotency-Key was interrupted, and it is unknown whether it took "
+        "effect. It has not been run again.",
+    ),
+    "store_unavailable": (503, "The Idempotency-Key cannot be recorded, so nothing was done."),
+    "no_room_for_body": (503, "There is no room for the request's body, so nothing was done."),
+}
+
+
+class Refusal(Exception):
+    """Its arguments are a key of `_PROBLEMS`, and the values to format its text with."""
+
+    async def send(self, scope: Scope, send: Send) -> None:
+        reason, *fields = self.args
+        status, detail = _PROBLEMS[reason]
+        detail, wait = detail.format(*fields), 0.05 if status == 409 else None
+        headers = [DO_NOT_RETRY] if status in (410, 500) else []
+        await send_problem(scope, send, status, reason, detail, retry_after=wait, headers=headers)
+
+
+class KeySource(Protocol):
+    def open_keys(self) -> AsyncKeyStore: ...
+    def app_name(self) -> str: ...
+
 
 class IdempotencyLayer:
     def __init__(
-        self, app: App, settings: RequestSettings, callers: Callers, keys: LazyKeyStore
+        self, app: App, settings: RequestSettings, callers: Callers, keys: KeySource
     ) -> None:
         self._app, self._settings, self._callers, self._keys = app, settings, callers, keys
         self._spools = Spools(settings.max_keyed_memory)
@@ -62,42 +101,32 @@ class IdempotencyLayer:
             await outer.hand_over()
         try:
             with closing(Spool(self._spools)) as body:
-                response = await self._run_once(scope, body, receive, send)
+                await self._run_once(scope, body, receive, send)
         except Refusal as refusal:
             await refusal.send(scope, send)
-            return
-        if response is not None:
-            await _replay(response, send)
 
-    async def _run_once(
-        self, scope: Scope, body: Spool, receive: Receive, send: Send
-    ) -> Response | None:
-        """Run the request, or return the response to replay."""
+    async def _run_once(self, scope: Scope, body: Spool, receive: Receive, send: Send) -> None:
         values = [value for name, value in scope["headers"] if name == KEY_NAME]
-        if (key := read_key(values)) is None:
+        if (key := fingerprint.read_key(values)) is None:
             raise Refusal("key_malformed" if values else "key_missing")
         with body_limit.suspended(scope):
             content = await _read_body(scope, receive, body, self._settings.max_keyed_request)
         if content is None:
-            return None
-        store = self._keys.open()
+            return
+        store = self._keys.open_keys()
         caller = self._callers.name(scope)
-        # If the app names the caller, the key is that caller's own and no header matters.
-        bound = binding(scope, key) if caller is None else UNBOUND
-        claim = _new_claim(scope, key, caller, fingerprint(scope, content, key, bound))
-        acquisition = _Acquisition(store, claim, scope, body)
+        whole, stable = fingerprint.of(scope, content, key, named=caller is not None)
+        acquisition = _Acquisition(store, _new_claim(scope, key, caller, whole), scope, body)
         if record := await acquisition.acquire_or_wait():
-            return _stored_response(record)
+            body.close()
+            await _replay(record, send)
+            return
         claim = acquisition.claim
-        app_name = self._keys.app_name.encode(errors="surrogatepass")
-        stable = claim.fingerprint
-        if bound.session:
-            stable = fingerprint(scope, content, key, bound._replace(session=[]))
+        app_name = self._keys.app_name().encode(errors="surrogatepass")
         derived = DerivedKeys(digest(app_name, claim.id.encode(), stable))
         recording = Recording(store, claim, self._settings, scope, Spool(self._spools))
         receive = body_limit.enforced(scope, _receive_again(body, receive))
         await recording.run(self._app, receive, send, derived)
-        return None
 
 
 def _new_claim(scope: Scope, key: str, name: str | None, fingerprint: bytes) -> Claim:
@@ -172,7 +201,7 @@ class _Acquisition:
             except TimeoutError:
                 if waiting:
                     raise Refusal("key_in_flight") from None
-                self._store.report_slow(timeout)
+                self._store.outage.begin(f"the store gave no answer in {timeout * 1000:.0f} ms")
                 raise Refusal("store_unavailable") from None
             except StoreError:
                 raise Refusal("store_unavailable") from None
@@ -186,13 +215,12 @@ class _Acquisition:
 
     async def _try(self, timeout: float) -> Record | None:
         may_take_over = self._scope[CONTEXT].route.settings.transaction
-        record = await self._store.acquire(self.claim, timeout)
-        while record is not None:
+        claim = self.claim
+        while record := await self._store.acquire(claim, timeout):
             changed = await self._changed_since(record)
             if record.response and redirects.is_followed(record.response, self._scope, changed):
                 # Each hop is a request of its own.
-                self.claim = replace(self.claim, id=">" + self.claim.id)
-                record = await self._store.acquire(self.claim, timeout)
+                claim = self.claim = replace(self.claim, id=">" + self.claim.id)
             elif record.state == "running" and record.answered and changed <= redirects.MAY_CHANGE:
                 break  # Its response is not stored yet, and may be a redirect to this URL.
             elif changed & {Part.CONTENT, Part.URL}:
@@ -202,37 +230,32 @@ class _Acquisition:
             elif record.state == "unknown" and may_take_over:
                 may_take_over = False
                 # The stores compare fingerprints, and the stored one may have an older format.
-                rerun = replace(self.claim, rerun=True, fingerprint=record.fingerprint)
-                record = await self._store.acquire(rerun, timeout)
+                claim = replace(self.claim, rerun=True, fingerprint=record.fingerprint)
             else:
                 break
         return record
 
     async def _changed_since(self, record: Record) -> set[Part]:
-        if not is_v1(record.fingerprint):
-            return changed_parts(self.claim.fingerprint, record.fingerprint)
+        if not fingerprint.is_v1(record.fingerprint):
+            return fingerprint.changed_parts(self.claim.fingerprint, record.fingerprint)
         key, named = self.claim.key, self.claim.caller is not None
         self._v1 = self._v1 or await self._body.with_whole(
-            lambda body: v1_fingerprint(self._scope, body, key, named=named)
+            lambda body: fingerprint.v1_of(self._scope, body, key, named=named)
         )
-        return changed_parts(self._v1, record.fingerprint)
+        return fingerprint.changed_parts(self._v1, record.fingerprint)
 
 
 def _a_little_under(seconds: float) -> float:
     return seconds - min(seconds / 10, 0.05)
 
 
-def _stored_response(record: Record) -> Response:
+async def _replay(record: Record, send: Send) -> None:
     if (response := record.response) is None:
         raise Refusal("outcome_unknown")
     if response == FAILED:
         raise Refusal("first_attempt_failed")
     if response.body is None:
         raise Refusal("response_not_kept", response.status)
-    return response
-
-
-async def _replay(response: Response, send: Send) -> None:
     headers = forbid_retry(response.headers) if response.status >= 400 else response.headers
     headers = [*(field for field in headers if field[0] != REPLAYED[0]), REPLAYED]
     await send({"type": "http.response.start", "status": response.status, "headers": headers})

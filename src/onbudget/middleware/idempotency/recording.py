@@ -58,15 +58,10 @@ class _Key(Enum):
 
 class Recording:
     def __init__(
-        self,
-        store: AsyncKeyStore,
-        claim: Claim,
-        settings: RequestSettings,
-        scope: Scope,
-        spool: Spool,
+        self, store: AsyncKeyStore, claim: Claim, limits: RequestSettings, scope: Scope, body: Spool
     ) -> None:
-        self._store, self._claim, self._spool = store, claim, spool
-        self._settings, self._scope = settings, scope
+        self._store, self._claim, self._spool = store, claim, body
+        self._settings, self._scope = limits, scope
         self._context: RequestContext = scope[CONTEXT]
         self._budget: Budget = scope[CONTEXT].budget
         self._transaction = self._context.route.settings.transaction
@@ -93,8 +88,7 @@ class Recording:
         except BaseException as error:
             await self._end(error)
             raise
-        else:
-            await self._end(None)
+        await self._end(None)
 
     async def hand_over(self) -> None:
         """Leave the key to an inner middleware, which has its own store and its own callers."""
@@ -161,7 +155,11 @@ class Recording:
         self._size += len(chunk)
         self._streamed |= bool(chunk) and not last
         self._ended = last or self._size == self._length
-        kept = self._body is _Body.OPEN and await self._keep(chunk)
+        kept = False
+        if self._body is _Body.OPEN and self._size <= self._settings.max_keyed_response:
+            with suppress(OSError):
+                await self._spool.append(chunk)
+                kept = True
         if self._body is _Body.OPEN and (self._ended or not kept):
             whole = kept and self._length in (None, self._size)
             self._body = _Body.WHOLE if whole else _Body.LOST
@@ -170,13 +168,6 @@ class Recording:
         if self._body is not _Body.OPEN and self._hold is None:
             timers = self._context.timers
             self._hold = timers.schedule(timers.clock() + HOLD, self._store_late)
-
-    async def _keep(self, chunk: bytes) -> bool:
-        if self._size <= self._settings.max_keyed_response:
-            with suppress(OSError):
-                await self._spool.append(chunk)
-                return True
-        return False
 
     def _cut(self) -> None:
         if self._body is not _Body.WHOLE:
@@ -205,10 +196,9 @@ class Recording:
         failed = isinstance(error, Exception) and not self._budget.stopped
         if self._head is None:
             # An app that returns without an answer has swallowed a cancellation.
-            if not failed or self._may_still_commit(500, error):
-                await self._settle(frees=False)
-            elif self._transaction:
-                await self._settle(frees=True)
+            in_doubt = not failed or self._may_still_commit(500, error)
+            if in_doubt or self._transaction:
+                await self._settle(frees=not in_doubt)
             else:
                 await self._wait(self._finish(FAILED))
         elif error is None or self._body is _Body.CUT:
@@ -261,6 +251,5 @@ class Recording:
 
     async def _wait(self, stored: asyncio.Future[None]) -> None:
         left = self._budget.deadline.left()  # A slow store must not turn a response into a 504.
-        await asyncio.wait(
-            [stored], timeout=min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
-        )
+        timeout = min(_STORE_WAIT, left / 2) if left > 0 else _STORE_WAIT
+        await asyncio.wait([stored], timeout=timeout)

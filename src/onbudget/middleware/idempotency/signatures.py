@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onbudget.middleware.asgi import HeaderField
-from onbudget.middleware.idempotency.header_syntax import name_of, split, values_of, without
+from onbudget.middleware.idempotency.headers import name_of, split, values_of, without
 
 _SIGV4 = ({b"credential"}, {b"signature", b"signedheaders"})
 _CAVAGE = ({b"keyid", b"username"}, {b"signature", b"created", b"expires", b"headers"})

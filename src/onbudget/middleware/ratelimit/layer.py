@@ -1,20 +1,56 @@
 """The rate limit: token buckets for the server, for a route, and for each caller of either."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onbudget.config.settings import LimitSettings, RouteSettings
-from onbudget.deadlines.timers import clock
+from onbudget.deadlines.timers import Clock, clock
 from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.middleware.callers import Callers
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.problems import send_problem
-from onbudget.middleware.ratelimit.bucket import Bucket
-from onbudget.middleware.ratelimit.opening import LazyBucketStore
+from onbudget.middleware.ratelimit.shared_buckets import Bucket, SharedBuckets, shared_buckets
+
+if TYPE_CHECKING:
+    from onbudget.middleware.ratelimit.redis_buckets import RedisBuckets
 
 
 def has_rate_limit(*tables: LimitSettings) -> bool:
     return any(table.rate or table.caller_rate for table in tables)
+
+
+class LazyBucketStore:
+    """No call to `store` fails. If it cannot share its buckets, it keeps them locally."""
+
+    def __init__(self, url: str | None) -> None:
+        self.url = url
+        self.store: SharedBuckets | RedisBuckets | None = None
+        self.table: SharedBuckets | None = None
+        """It is kept after `store` is closed, so that the next one does not start full."""
+        self._lock = threading.Lock()
+
+    def move_to(self, folder: Path, name: str) -> None:
+        self._location, self.table = (folder, name), None
+
+    def open(self, clock: Clock) -> None:
+        """Set `store`, unless the app moves meanwhile. It blocks."""
+        with self._lock:
+            if self.store is not None:
+                return
+            folder, name = location = self._location
+            table = shared_buckets(folder, clock, self.table)
+            store: SharedBuckets | RedisBuckets = table
+            if self.url is not None:
+                from onbudget.middleware.ratelimit import redis_buckets
+
+                store = redis_buckets.RedisBuckets(self.url, name, table)
+            if location is self._location:
+                self.store, self.table = store, table
+            else:
+                store.close()
 
 
 class RateLimitLayer:

@@ -14,8 +14,7 @@ from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from onbudget.middleware.ratelimit.bucket import Bucket
-from onbudget.middleware.ratelimit.shared_buckets import SharedBuckets
+from onbudget.middleware.ratelimit.shared_buckets import Bucket, SharedBuckets
 from onbudget.middleware.storage.errors import Outage, StoreError
 from onbudget.middleware.storage.redis_connection import NOW, RedisConnection
 
@@ -68,16 +67,15 @@ class RedisBuckets:
         self._redis, self._local = RedisConnection(url, name), local
         self._outage = Outage("Each machine keeps its own rate limits")
         self._checks: queue.SimpleQueue[_Check | None] = queue.SimpleQueue()
-        self._up = threading.Event()
+        self._up = self._late = False
         self._first_try_ended = threading.Event()
         self._closed = threading.Event()
-        self._late = False
         self._round_trip = _CONNECT_WAIT
         threading.Thread(target=self._work, name="onbudget-limits", daemon=True).start()
         self._first_try_ended.wait(_CONNECT_WAIT)
 
     def take(self, buckets: Sequence[Bucket]) -> float | Awaitable[float]:
-        if not self._up.is_set():
+        if not self._up:
             return self._local.take(buckets)
         if not self._late:
             return self._ask(buckets)
@@ -94,36 +92,34 @@ class RedisBuckets:
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[float | None] = loop.create_future()
         self._checks.put(_Check(buckets, answer))
-        timer = loop.call_later(ANSWER_TIMEOUT + 2 * self._round_trip, self._time_out, answer)
+        timer = loop.call_later(ANSWER_TIMEOUT + 2 * self._round_trip, _answer, answer, None)
         try:
             wait = await answer
         finally:
             timer.cancel()
-        return self._local.take(buckets) if wait is None else wait
-
-    def _time_out(self, answer: asyncio.Future[float | None]) -> None:
-        if not answer.done():
-            answer.set_result(None)
-            self._late = True
-            self._checks.put(_Check([_PROBE], None))  # Its answer will reset `_late`.
+        if wait is not None:
+            return wait
+        self._late = True
+        self._checks.put(_Check([_PROBE], None))  # Its answer will reset `_late`.
+        return self._local.take(buckets)
 
     def _work(self) -> None:
         while not self._closed.is_set():
-            batch = self._waiting(block=self._up.is_set())
+            batch = self._waiting(block=self._up)
             try:
-                if not self._up.is_set():
+                if not self._up:
                     # What was admitted in an outage is not charged: its tokens have come back.
                     for _ in range(2):  # The first one connects. The second times a round trip.
                         self._send([_Check([_PROBE], None)])
                     self._outage.end()
-                    self._up.set()
+                    self._up = True
                 elif batch:
                     self._send(batch)
             except StoreError as error:
-                self._up.clear()
+                self._up = False
                 self._outage.begin(error)
             self._first_try_ended.set()
-            if not self._up.is_set():
+            if not self._up:
                 self._closed.wait(_RETRY_AFTER)
         self._redis.close()
 
@@ -139,22 +135,16 @@ class RedisBuckets:
 
     def _send(self, batch: Sequence[_Check]) -> None:
         indexes: dict[Bucket, int] = {}
-        checks = [
-            {
-                "buckets": [
-                    indexes.setdefault(bucket, len(indexes) + 1) for bucket in check.buckets
-                ],
-                "admitted": check.answer is None,
-            }
-            for check in batch
-        ]
+        checks = []
+        for buckets, answer in batch:
+            numbers = [indexes.setdefault(bucket, len(indexes) + 1) for bucket in buckets]
+            checks.append({"buckets": numbers, "admitted": answer is None})
         # The braces put all of an app's buckets in one hash slot.
         keys = [f"onbudget:{{{self._redis.name}}}:limit:{VERSION}:{b.tag:x}" for b in indexes]
         sizes = [{"cost": bucket.cost, "depth": bucket.depth} for bucket in indexes]
         began = time.monotonic()
-        waits, debts = json.loads(
-            self._redis.run(_TAKE, keys, json.dumps(sizes), json.dumps(checks))
-        )
+        reply = self._redis.run(_TAKE, keys, json.dumps(sizes), json.dumps(checks))
+        waits, debts = json.loads(reply)
         self._round_trip = min(self._round_trip, time.monotonic() - began)
         self._local.set_debts(list(zip(indexes, debts, strict=True)))
         self._late = False
@@ -164,6 +154,6 @@ class RedisBuckets:
                     check.answer.get_loop().call_soon_threadsafe(_answer, check.answer, float(wait))
 
 
-def _answer(answer: asyncio.Future[float | None], wait: float) -> None:
+def _answer(answer: asyncio.Future[float | None], wait: float | None) -> None:
     if not answer.done():
         answer.set_result(wait)

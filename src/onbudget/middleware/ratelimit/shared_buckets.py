@@ -4,20 +4,20 @@ The table has a fixed size. A bucket belongs to one row of eight slots. A slot h
 time at which its bucket is full again. In a full row, a new bucket replaces the fullest one.
 """
 
-import hashlib
 import mmap
 import os
 import struct
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from hashlib import blake2b, sha256
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary, finalize
 
 from onbudget.deadlines.timers import Clock
-from onbudget.middleware.ratelimit.bucket import Bucket
 from onbudget.middleware.storage.errors import log
 from onbudget.middleware.storage.folders import is_ours
 from onbudget.middleware.storage.sharing import Shared, announce
@@ -34,11 +34,40 @@ _SIZE = (_OWN_ROWS + _CALLER_ROWS) * _ROW.size * 2
 # Offsets of two locks in the file. One is held for each change. All users share the other.
 _WRITE_LOCK, _IN_USE_LOCK = 0, 1
 _LOCK_TIMEOUT = 0.02
+_SLACK = 1e-6  # Sums of floats are not exact, and the last token of a burst must not be lost.
 
 # A process loses its locks on a file when it closes any handle to it, so it opens only one.
-_tables: weakref.WeakValueDictionary[tuple[int, Path], "SharedBuckets"]
-_tables = weakref.WeakValueDictionary()
+_tables: WeakValueDictionary[tuple[int, Path], "SharedBuckets"] = WeakValueDictionary()
 _opening = threading.Lock()
+
+
+class Bucket(NamedTuple):
+    """Its state is one number, its debt: the seconds until it is full again."""
+
+    tag: int
+    """A 64-bit hash of its name, which is the same in every process."""
+    cost: float
+    """The seconds in which one token comes back."""
+    depth: float
+    """The debt of an empty bucket."""
+    per_caller: bool = False
+
+    @classmethod
+    def of(cls, name: str, rate: float, burst: int) -> "Bucket":
+        # The numbers are part of the name, so a changed limit starts with a full bucket.
+        return cls(_tag(f"{name} {float(rate)} {burst}"), 1 / rate, burst / rate)
+
+    def for_caller(self, caller: str) -> "Bucket":
+        return Bucket(self.tag ^ _tag(caller), self.cost, self.depth, True)
+
+    def wait(self, debt: float) -> float:
+        """The seconds until there is a token. Zero if there is one now."""
+        short = debt + self.cost - self.depth
+        return short if short > _SLACK else 0.0
+
+
+def _tag(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest())
 
 
 def shared_buckets(
@@ -58,7 +87,7 @@ def shared_buckets(
 def table_file(folder: Path) -> Path:
     # In memory if possible, so that a write to the disk cannot block the event loop.
     place = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
-    return Path(place, f"onbudget-{VERSION}-{hashlib.sha256(bytes(folder)).hexdigest()[:24]}")
+    return Path(place, f"onbudget-{VERSION}-{sha256(bytes(folder)).hexdigest()[:24]}")
 
 
 class SharedBuckets:
@@ -71,7 +100,7 @@ class SharedBuckets:
         self._fd: int | None = None
         try:
             self._fd = _attach(file, content)
-            self._detach = weakref.finalize(self, _detach, self._fd, file)
+            self._detach = finalize(self, _detach, self._fd, file)
             memory = memoryview(mmap.mmap(self._fd, _SIZE))
             announce(Shared("limits", file))
         except (OSError, ValueError) as error:
@@ -81,6 +110,7 @@ class SharedBuckets:
         self._tags, self._full_at = memory.cast("Q"), memory.cast("d")
 
     def take(self, buckets: Sequence[Bucket]) -> float:
+        """Take a token from every bucket and return 0. Or take none, and return the wait."""
         tags, full_at = self._tags, self._full_at
         with self._threads:
             fd = self._lock()
@@ -160,7 +190,8 @@ def _attach(file: Path, content: bytes) -> int:
         raise OSError("this system has no POSIX file locks")
     while True:
         fd = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
+        with ExitStack() as stack:
+            stack.callback(os.close, fd)
             if not is_ours(os.fstat(fd)):
                 raise PermissionError("the file belongs to another user")
             lockf(fd, LOCK_EX, 1, _WRITE_LOCK)
@@ -171,11 +202,8 @@ def _attach(file: Path, content: bytes) -> int:
                     raise OSError("no space is left")
                 lockf(fd, LOCK_SH, 1, _IN_USE_LOCK)
                 lockf(fd, LOCK_UN, 1, _WRITE_LOCK)
+                stack.pop_all()
                 return fd
-        except OSError:
-            os.close(fd)
-            raise
-        os.close(fd)
 
 
 @contextmanager

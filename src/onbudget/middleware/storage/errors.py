@@ -9,6 +9,10 @@ class StoreError(Exception):
     """The store cannot be used at the moment. The message gives the place and the cause."""
 
 
+class StoreFull(StoreError):
+    """There is no room for a new key. Nothing was stored, and the stored keys still work."""
+
+
 class Outage:
     """Logs one line when a store fails and one when it recovers, however long that takes."""
 

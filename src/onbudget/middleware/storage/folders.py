@@ -1,4 +1,7 @@
-"""The folders of the embedded store. The root holds one folder for each app."""
+"""The folders of the embedded store. The root holds one folder for each app.
+
+The pytest plugin imports this file, so it must not load Starlette.
+"""
 
 import atexit
 import os
@@ -7,20 +10,10 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
-
-if TYPE_CHECKING:  # The pytest plugin imports this file, and must not load Starlette.
-    from onbudget.config.settings import RequestSettings
 
 test_processes: set[int] = set()
 """The pytest plugin adds its process id. A server that a test forks has another id."""
-
-
-def store_root(settings: "RequestSettings") -> Path:
-    if settings.store_dir:
-        return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
-    return default_root()
 
 
 def default_root() -> Path:

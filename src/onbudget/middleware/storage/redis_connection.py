@@ -1,12 +1,10 @@
 """Run scripts on one Redis or Valkey server, or on a cluster of them."""
 
 import hashlib
-import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import msgspec
@@ -43,6 +41,16 @@ def _digest(script: str) -> str:
     return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
 
 
+class _SharedClient(NamedTuple):
+    """Closes its client once it has been replaced and the last thread has finished with it."""
+
+    client: Any
+
+    def __del__(self) -> None:
+        with suppress(redis.RedisError, OSError):
+            self.client.close()
+
+
 class RedisConnection:
     """Its methods block. They run in threads, where a command cannot be cancelled halfway.
 
@@ -55,9 +63,7 @@ class RedisConnection:
         self.place = "Redis at " + urlsplit(url).netloc.rpartition("@")[2]
         self.name = quote(name, safe="")
         """The app's name, without the characters that are special in a key or a pattern."""
-        self._lock = threading.Lock()
-        self._client: Any = None
-        self._users: Counter[Any] = Counter()
+        self._shared: _SharedClient | None = None
 
     def run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
         try:
@@ -80,57 +86,32 @@ class RedisConnection:
     @contextmanager
     def connected(self) -> Iterator[Any]:
         try:
-            client, failed = self._acquire(), True
+            if (shared := self._shared) is None:
+                shared = self._shared = self._connect()
             try:
-                yield client
-                failed = False
+                yield shared.client
+            except BaseException:
+                if shared is self._shared:
+                    self.close()
+                raise
             finally:
-                self._release(client, retire=failed)
+                del shared  # Otherwise a traceback would keep the client open.
         except (redis.RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:
             raise StoreError(f"{self.place}: {error}") from error
 
     def close(self) -> None:
-        with self._lock:
-            if (client := self._client) is None:
-                return
-            self._users[client] += 1
-        self._release(client, retire=True)
+        self._shared = None
 
-    def _acquire(self) -> Any:
-        with self._lock:
-            if self._client is not None:
-                self._users[self._client] += 1
-                return self._client
-        client = self._connect()
-        with self._lock:
-            self._client = self._client or client
-            self._users[client] += 1
-        return client
-
-    def _release(self, client: Any, retire: bool) -> None:
-        """A retired client is closed by the last thread that uses it."""
-        with self._lock:
-            if retire and client is self._client:
-                self._client = None
-            self._users[client] -= 1
-            if self._users[client] or client is self._client:
-                return
-            del self._users[client]
-        with suppress(redis.RedisError, OSError):
-            client.close()
-
-    def _connect(self) -> Any:
+    def _connect(self) -> _SharedClient:
         options: dict[str, Any] = {
             "socket_timeout": TIMEOUT,
             "socket_connect_timeout": TIMEOUT,
             "retry": Retry(NoBackoff(), 0),
         }
-        single: Any = redis.Redis.from_url(self._url, **options)
-        with ExitStack() as closing:
-            closing.callback(single.close)
-            try:
-                single.execute_command("CLUSTER", "SLOTS")
-            except redis.ResponseError:  # It is not a cluster.
-                closing.pop_all()
-                return single
-        return redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)
+        single = _SharedClient(redis.Redis.from_url(self._url, **options))
+        try:
+            single.client.execute_command("CLUSTER", "SLOTS")
+        except redis.ResponseError:  # It is not a cluster.
+            return single
+        cluster = redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)
+        return _SharedClient(cluster)

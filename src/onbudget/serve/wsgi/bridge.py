@@ -12,7 +12,7 @@ from onbudget.deadlines.scope import remaining
 from onbudget.middleware.asgi import Receive, Scope, Send
 from onbudget.middleware.budget.budget import Budget
 from onbudget.middleware.context import CONTEXT
-from onbudget.middleware.idempotency.refusals import Refusal
+from onbudget.middleware.idempotency.layer import Refusal
 from onbudget.serve.thread_pool import ThreadPool
 from onbudget.serve.wsgi.buffers import MAX_BODY, BufferPool
 from onbudget.serve.wsgi.environ import build_environ

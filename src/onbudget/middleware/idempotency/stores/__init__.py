@@ -1,1 +1,1 @@
-"""Where idempotency keys are kept. A new store implements `KeyStore`; `opening` chooses it."""
+"""Where idempotency keys are kept. A new store implements `KeyStore`; `app_stores` opens it."""

@@ -13,18 +13,17 @@ import os
 import sqlite3
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from onbudget.middleware.idempotency.stores import migration
 from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim, Record, Response
 from onbudget.middleware.idempotency.stores.sqlite_file import SqliteFile
 from onbudget.middleware.idempotency.stores.sqlite_keys import FILE, SqliteKeyStore, report_lost
-from onbudget.middleware.storage import command_line
+from onbudget.middleware.storage import naming
 from onbudget.middleware.storage.errors import StoreError, log
 from onbudget.middleware.storage.folders import app_folder
-from onbudget.middleware.storage.naming import Identity
 
 VERSION = 1
 _SCHEMA = (
@@ -38,7 +37,6 @@ _SCHEMA = (
 _LINK_LIFETIME = KEY_LIFETIME + 3600  # The server that is being replaced may still add keys.
 _LINK = """INSERT INTO links VALUES (?,?,?)
     ON CONFLICT (store, other) DO UPDATE SET until = max(until, excluded.until)"""
-_LINKED = "SELECT other, until FROM links WHERE store = ? AND until > ?"
 # A store of version 0.1 counts as claimed only when its link expires. Until then, instances of its
 # app that are started with other commands must still be able to find it.
 _CLAIMED = """SELECT store FROM aliases UNION SELECT other FROM links
@@ -55,18 +53,22 @@ class _Alias(NamedTuple):
     address: str
     store: str
 
+    def names(self) -> str:
+        return "app" if self.attribute else "nothing" if self.file == self.folder else "file"
+
 
 class Aliases:
-    """Its methods block, and may raise `StoreError`."""
+    """Its methods block, and may raise `StoreError`. `apps` are the app and its wrappers."""
 
-    def __init__(self, root: Path, default_name: str, identity: Identity) -> None:
-        self._root, self._default_name, self._apps = root, default_name, identity.apps
+    def __init__(
+        self, root: Path, name: str, target: naming.Target, apps: Sequence[object]
+    ) -> None:
+        self._root, self._default_name, self._apps = root, name, apps
         # A root may be shared by several users. No app's folder begins with a dot.
         owner = f"-{os.geteuid()}" if os.name == "posix" else ""
         self._file = SqliteFile(root / f".aliases{owner}" / "aliases.sqlite", VERSION, _SCHEMA)
-        file, module, attribute = identity.target
-        place = (os.fsencode(identity.folder), os.fsencode(file))
-        self._ours = _Alias(*place, module, attribute, "", "")
+        place = os.fsencode(naming.folder(target)), os.fsencode(target.file)
+        self._ours = _Alias(*place, target.module, target.attribute, "", "")
         self._folders: set[str] = set()
         self._recorded: tuple[sqlite3.Connection, frozenset[str]] | None = None
         self.addresses: frozenset[str] = frozenset()
@@ -79,7 +81,7 @@ class Aliases:
         Without this, another instance of a new release would not find the store until a key came.
         """
         with self._file.lock, suppress(StoreError, OSError):  # The first key reports any error.
-            unclaimed, known = migration.default_named_folders(self._root), []
+            unclaimed, known = naming.default_named_folders(self._root), []
             if self._file.path.exists():
                 with self._file.connected() as db:
                     unclaimed, known = unclaimed - _claimed(db), self._matching(_read(db))
@@ -91,7 +93,7 @@ class Aliases:
         """The store for new keys, which now exists, and then the stores that are linked to it."""
         with self._file.connected() as db:
             # During an upgrade, a worker of version 0.1 may make its store at any time.
-            state, folders = (db, self.addresses), migration.default_named_folders(self._root)
+            state, folders = (db, self.addresses), naming.default_named_folders(self._root)
             if self._recorded != state or self._folders != folders:
                 with db:
                     db.execute("BEGIN IMMEDIATE")
@@ -133,9 +135,7 @@ class Aliases:
             links = [(other, until), *_links(db, other)]
             db.executemany(_LINK, [(name, *link) for link in links if link[0] != name])
 
-        taken = [
-            (alias.file, alias.attribute, alias.address) for alias in matching if alias.address
-        ]
+        taken = [(each.file, each.attribute, each.address) for each in matching if each.address]
         db.executemany("DELETE FROM aliases WHERE (file, attribute, address) = (?,?,?)", taken)
         rows = [self._ours._replace(address=where, store=name) for where in ("", *self.addresses)]
         db.executemany("REPLACE INTO aliases VALUES (?,?,?,?,?,?)", rows)
@@ -171,15 +171,11 @@ class Aliases:
         module = self._ours.module
         if alias.file != self._ours.file or not alias.attribute or module not in sys.modules:
             return False
-        return not command_line.defines(module, alias.attribute)
+        return not naming.defines(module, alias.attribute)
 
     def _is_other_command(self, alias: _Alias) -> bool:
         """Two commands that each name an app, or each a file, are assumed to serve two apps."""
-
-        def names(each: _Alias) -> str:
-            return "app" if each.attribute else "nothing" if each.file == each.folder else "file"
-
-        return alias.folder == self._ours.folder and names(alias) != names(self._ours)
+        return alias.folder == self._ours.folder and alias.names() != self._ours.names()
 
     def _is_script_or_its_app(self, alias: _Alias) -> bool:
         script, app = sorted((alias.attribute, self._ours.attribute))
@@ -187,7 +183,10 @@ class Aliases:
         return same_file and not script and app in _MAIN_APPS
 
     def _old_stores(self, unclaimed: set[str]) -> list[str]:
-        return migration.find_old_stores(unclaimed, self._default_name, self._apps)
+        """Which of the `unclaimed` stores are this app's. Its variables are read only if needed."""
+        if unclaimed <= {self._default_name}:
+            return list(unclaimed)
+        return [old for old in naming.old_names(self._default_name, self._apps) if old in unclaimed]
 
     def _exists(self, name: str) -> bool:
         return (app_folder(self._root, name) / FILE).exists()
@@ -217,7 +216,8 @@ class Aliases:
 
 
 def _links(db: sqlite3.Connection, name: str) -> list[tuple[str, float]]:
-    return db.execute(_LINKED, (name, time.time())).fetchall()
+    query = "SELECT other, until FROM links WHERE store = ? AND until > ?"
+    return db.execute(query, (name, time.time())).fetchall()
 
 
 def _claimed(db: sqlite3.Connection) -> set[str]:
@@ -264,11 +264,6 @@ class AliasedKeyStore:
     def release(self, claim: Claim) -> None:
         for keys in self._written.copy():
             keys.release(claim)
-
-    def unknown_claims(self) -> list[Claim]:
-        return [
-            claim for name in self._aliases.stores() for claim in self._keys(name).unknown_claims()
-        ]
 
     def close(self) -> None:
         self._aliases.close()

@@ -17,14 +17,8 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from onbudget.deadlines.threads import InternalExecutor
-from onbudget.middleware.idempotency.stores.protocol import (
-    Claim,
-    KeyStore,
-    Record,
-    Response,
-    StoreFull,
-)
-from onbudget.middleware.storage.errors import Outage, StoreError, log
+from onbudget.middleware.idempotency.stores.protocol import Claim, KeyStore, Record, Response
+from onbudget.middleware.storage.errors import Outage, StoreError, StoreFull, log
 from onbudget.telemetry.logs import throttled
 
 HEARTBEAT = 1.0
@@ -36,7 +30,7 @@ class AsyncKeyStore:
     def __init__(self, store: KeyStore, heartbeat: float = HEARTBEAT) -> None:
         self._store, self._heartbeat = store, heartbeat
         self._pool = InternalExecutor(store.threads, "onbudget-keys")
-        self._outage = Outage("Writes with an Idempotency-Key get 503")
+        self.outage = Outage("Writes with an Idempotency-Key get 503")
         self._held: dict[str, Claim] = {}
         self._backlog: deque[Change] = deque()
         self._last_change: WeakValueDictionary[str, Future[None]] = WeakValueDictionary()
@@ -68,9 +62,6 @@ class AsyncKeyStore:
 
     def release(self, claim: Claim) -> asyncio.Future[None]:
         return self._submit(claim, partial(self._release, claim))
-
-    def report_slow(self, seconds: float) -> None:
-        self._outage.begin(f"the store gave no answer in {seconds * 1000:.0f} ms")
 
     async def flush(self) -> None:
         """Store the outcomes so far, and stay open."""
@@ -114,13 +105,13 @@ class AsyncKeyStore:
             throttled(logging.ERROR, "store_full", message, to=log, reason=str(error))
             raise
         except StoreError as error:
-            self._outage.begin(error)
+            self.outage.begin(error)
             self._postpone(partial(self._release, claim))  # The store may still have granted it.
             raise
         if record is None:
             self._held[claim.token] = claim
             if first.acquire(blocking=False):
-                self._outage.end()
+                self.outage.end()
                 self._start_renewing()
             else:
                 self._apply(partial(self._release, claim))
@@ -135,14 +126,13 @@ class AsyncKeyStore:
         self._held.pop(claim.token, None)
 
     def _apply(self, change: Change) -> None:
-        if self._backlog:
-            self._postpone(change)
-            return
-        try:
-            change()
-        except StoreError as error:
-            self._outage.begin(error)
-            self._postpone(change)
+        if not self._backlog:
+            try:
+                change()
+                return
+            except StoreError as error:
+                self.outage.begin(error)
+        self._postpone(change)
 
     def _postpone(self, change: Change) -> None:
         self._backlog.append(change)

@@ -4,13 +4,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from onbudget.middleware.storage.errors import StoreError
-
 KEY_LIFETIME = 24 * 3600.0
-
-
-class StoreFull(StoreError):
-    """There is no room for a new key. Nothing was stored, and the stored keys still work."""
 
 
 class Claim(Struct, frozen=True):
@@ -73,8 +67,5 @@ class KeyStore(Protocol):
 
     def release(self, claim: Claim) -> None:
         """Free the key, unless the claim has lost it or has a response."""
-
-    def unknown_claims(self) -> list[Claim]:
-        """The claims whose outcome is unknown."""
 
     def close(self) -> None: ...

@@ -10,22 +10,15 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.msgpack import decode, encode
 
 from onbudget.config.settings import RequestSettings
 from onbudget.middleware.idempotency.stores import bodies, redis_memory
-from onbudget.middleware.idempotency.stores.protocol import (
-    KEY_LIFETIME,
-    Claim,
-    Record,
-    Response,
-    StoreFull,
-)
-from onbudget.middleware.idempotency.stores.redis_bodies import RedisBodies
-from onbudget.middleware.idempotency.stores.redis_memory import SMALLEST_PIECE, download
-from onbudget.middleware.storage.errors import log
+from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim, Record, Response
+from onbudget.middleware.storage.errors import StoreFull, log
 from onbudget.middleware.storage.redis_connection import NOW, RedisConnection
 from onbudget.telemetry.logs import throttled
 
@@ -58,7 +51,7 @@ end
 _CLAIM = f"""{_PRELUDE}
 if redis.call('EXISTS', void) == 1 then return {{'running', fingerprint, 0}} end
 if response then
-  local piece = #response > {SMALLEST_PIECE} and select(2, memory()) or #response
+  local piece = #response > {redis_memory.SMALLEST_PIECE} and select(2, memory()) or #response
   return {{'done', held_for, 0, string.sub(response, 1, piece), #response, holder}}
 end
 if holder and not ours then
@@ -124,20 +117,12 @@ end
 
 class RedisKeyStore:
     threads = 8
+    lifetime, lease = KEY_LIFETIME, LEASE
 
-    def __init__(
-        self,
-        url: str,
-        name: str,
-        lifetime: float = KEY_LIFETIME,
-        lease: float = LEASE,
-        limit: int = RequestSettings.max_store_size,
-    ) -> None:
+    def __init__(self, url: str, name: str, limit: int = RequestSettings.max_store_size) -> None:
         self._redis = RedisConnection(url, name)
         self._prefix = f"onbudget:{self._redis.name}"
-        self._lifetime = lifetime
-        self._times = (lease, round(lifetime * 1000))
-        self._bodies = RedisBodies(self._redis, limit, self._times[1])
+        self._bodies = redis_memory.RedisBodies(self._redis, limit, round(self.lifetime * 1000))
         self._warned_of_eviction = False
         self._sample: tuple[str, float] | None = None
         """A record that we finished, and a time until which it must exist."""
@@ -178,7 +163,13 @@ class RedisKeyStore:
             self._sample = None  # It may be this record, which an operator can now release.
             self._run(_FINISH, claim)
         else:
-            self._store_response(claim, response)
+            outcome = self._send(claim, stored := encode(response))
+            if _needs_room(outcome):
+                outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
+            if outcome == _STORED:
+                record = self._key("key", claim)
+                self._sample = self._sample or (record, time.time() + self.lifetime / 2)
+                self._bodies.add(record, response.status, len(stored))
         self._answered.discard(claim.token)
 
     def release(self, claim: Claim) -> None:
@@ -201,26 +192,17 @@ class RedisKeyStore:
         """`None` if the response was dropped or withdrawn while it was being read."""
         if not start:
             return Record(state.decode(), fingerprint, answered=bool(answered))
-        if (response := download(self._redis, self._names(claim)[0], *start)) is None:
+        response = redis_memory.download(self._redis, self._key("key", claim), *start)
+        if response is None:
             return None
         with self._redis.connected():  # Turns a record that cannot be read into a StoreError.
             return Record("done", fingerprint, decode(response, type=Response))
 
-    def _store_response(self, claim: Claim, response: Response) -> None:
-        record = self._names(claim)[0]
-        outcome = self._send(claim, stored := encode(response))
-        if _needs_room(outcome):
-            outcome = self._run(_FINISH, claim, stored := bodies.dropped(response.status))
-        if outcome == _STORED:
-            self._sample = self._sample or (record, time.time() + self._lifetime / 2)
-            self._bodies.add(record, response.status, len(stored))
-
     def _send(self, claim: Claim, response: bytes) -> Any:
-        if (size := len(response)) > SMALLEST_PIECE:
-            # The key is in the record's hash slot, so that one script can use both.
-            key = f"{self._prefix}:upload:{_slot(claim)}:{secrets.token_hex(8)}"
-            piece = self._with_room(lambda: redis_memory.reserve(self._redis, key, size), size)
-            if _needs_room(piece):
+        if (size := len(response)) > redis_memory.SMALLEST_PIECE:
+            key = f"{self._key('upload', claim)}:{secrets.token_hex(8)}"
+            reserve = partial(self._redis.run, redis_memory.RESERVE, [key], size)
+            if _needs_room(piece := self._with_room(reserve, size)):
                 return piece
             if piece < size:
                 redis_memory.upload(self._redis, key, response, piece)
@@ -257,17 +239,14 @@ class RedisKeyStore:
         return outcome
 
     def _run(self, script: str, claim: Claim, extra: bytes | str = "", *keys: str) -> Any:
-        fields = (claim.token, claim.fingerprint, encode(claim))
-        return self._redis.run(script, [*self._names(claim), *keys], *fields, *self._times, extra)
+        fields = claim.token, claim.fingerprint, encode(claim), self.lease
+        # The second key is the mark that cancels the claim.
+        keys = (self._key("key", claim), f"{self._key('void', claim)}:{claim.token}", *keys)
+        return self._redis.run(script, keys, *fields, round(self.lifetime * 1000), extra)
 
-    def _names(self, claim: Claim) -> tuple[str, str]:
-        """The Redis keys of the claim's record, and of the mark that cancels the claim."""
-        slot = _slot(claim)
-        return f"{self._prefix}:key:{slot}", f"{self._prefix}:void:{slot}:{claim.token}"
-
-
-def _slot(claim: Claim) -> str:
-    return "{" + hashlib.sha256(claim.id.encode()).hexdigest()[:32] + "}"
+    def _key(self, kind: str, claim: Claim) -> str:
+        """The braces put all the keys of a claim in one hash slot, so one script can use them."""
+        return f"{self._prefix}:{kind}:{{{hashlib.sha256(claim.id.encode()).hexdigest()[:32]}}}"
 
 
 def _needs_room(outcome: object) -> bool:

@@ -15,7 +15,7 @@ _START_DROPPING = 0.9
 """From this part of the limit on, old responses are dropped to leave room for new ones."""
 
 _DROPPABLE = f"length(response) > {bodies.SMALL}"
-_SCHEMA = (
+SCHEMA = (
     f"CREATE INDEX IF NOT EXISTS droppable_by_age ON records (expires) WHERE {_DROPPABLE}",
     # `start` is a running total of the sizes, so the first and last rows give the queue's size.
     """CREATE TABLE IF NOT EXISTS error_queue (start INTEGER PRIMARY KEY, size INTEGER NOT NULL,
@@ -28,14 +28,8 @@ _OF_CLAIM = f"SELECT rowid, response FROM records WHERE id = ? AND token = ? AND
 _OLDEST = f"""SELECT rowid, response FROM records INDEXED BY droppable_by_age WHERE {_DROPPABLE}
     ORDER BY expires LIMIT 1"""
 # The row moves to the end of the table. Otherwise it would prevent its page from being freed.
-_DROP = (
-    "UPDATE records SET response = ?, rowid = (SELECT max(rowid) + 1 FROM records) WHERE rowid = ?"
-)
-
-
-def prepare(db: sqlite3.Connection) -> None:
-    for statement in _SCHEMA:
-        db.execute(statement)
+_DROP = """UPDATE records SET response = ?, rowid = (SELECT max(rowid) + 1 FROM records)
+    WHERE rowid = ?"""
 
 
 def room_for_key(db: sqlite3.Connection, limit: int) -> bool:

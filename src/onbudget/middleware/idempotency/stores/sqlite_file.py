@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -190,15 +190,11 @@ def _locked(folder: Path) -> Iterator[None]:
     if os.name != "posix":  # There an open file cannot be removed.
         yield
         return
-    fd = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(folder, os.O_RDONLY))
         _when_free(lambda: flock(fd, LOCK_EX | LOCK_NB))
-        try:
-            yield
-        finally:
-            flock(fd, LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
-    finally:
-        os.close(fd)
+        stack.callback(flock, fd, LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
+        yield
 
 
 def _when_free(attempt: Callable[[], object]) -> None:

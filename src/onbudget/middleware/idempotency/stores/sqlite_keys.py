@@ -9,7 +9,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from msgspec.msgpack import decode, encode
@@ -17,18 +17,13 @@ from msgspec.structs import asdict
 
 from onbudget.config.settings import RequestSettings
 from onbudget.middleware.idempotency.stores import sqlite_bodies
-from onbudget.middleware.idempotency.stores.protocol import (
-    KEY_LIFETIME,
-    Claim,
-    Record,
-    Response,
-    StoreFull,
-)
+from onbudget.middleware.idempotency.stores.protocol import KEY_LIFETIME, Claim, Record, Response
 from onbudget.middleware.idempotency.stores.sqlite_file import SqliteFile, connect, inode
-from onbudget.middleware.storage.errors import log
+from onbudget.middleware.storage.errors import StoreFull, log
 
 FILE = "keys.sqlite"
 VERSION = 1
+_NO_FILE = (-1, -1)
 _SCHEMA = (
     # With no response, a record is running while its holder is alive, and unknown afterwards.
     """CREATE TABLE records (id TEXT NOT NULL UNIQUE, token TEXT NOT NULL, holder TEXT,
@@ -54,20 +49,16 @@ class _MarkedClaim(Claim, frozen=True):
 
 class SqliteKeyStore:
     threads = 8  # They use the database one at a time, but wait for the disk together.
+    lifetime = KEY_LIFETIME
 
-    def __init__(
-        self,
-        folder: Path,
-        lifetime: float = KEY_LIFETIME,
-        limit: int = RequestSettings.max_store_size,
-    ) -> None:
-        self._folder, self._lifetime, self._limit = folder.absolute(), lifetime, limit
+    def __init__(self, folder: Path, limit: int = RequestSettings.max_store_size) -> None:
+        self._folder, self._limit = folder.absolute(), limit
         self._file = SqliteFile(self._folder / FILE, VERSION, _SCHEMA, _copy_unanswered)
         self._prepared: sqlite3.Connection | None = None
         self._running: dict[str, Claim] = {}
         self._holder = self._folder / f"holder-{secrets.token_hex(8)}"
-        self._holder_lock: sqlite3.Connection | None = None
-        self._holder_inode: tuple[int, int] | None = None
+        self._holding = ExitStack()
+        self._holder_inode: tuple[int, int] | None = _NO_FILE
 
     def acquire(self, claim: Claim) -> Record | None:
         with self._connected() as db:
@@ -121,53 +112,44 @@ class SqliteKeyStore:
 
     def finish(self, claim: Claim, response: Response | None) -> None:
         ours = _OURS if response else "id = ? AND token = ?"
-        with self._ending(claim) as db, self._writing(db):
+        with self._connected(ending=claim) as db, self._writing(db):
             stored = response and sqlite_bodies.fit(db, self._limit, claim, response)
-            db.execute(
-                f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}",
-                (stored, time.time() + self._lifetime, claim.id, claim.token),
-            )
+            update = f"UPDATE records SET holder = NULL, response = ?, expires = ? WHERE {ours}"
+            db.execute(update, (stored, time.time() + self.lifetime, claim.id, claim.token))
         if response is None:  # If this were lost, a transaction would run again.
             self._file.flush()
 
     def release(self, claim: Claim) -> None:
-        with self._ending(claim) as db:
+        with self._connected(ending=claim) as db:
             db.execute(f"DELETE FROM records WHERE {_OURS}", (claim.id, claim.token))
 
     def unknown_claims(self) -> list[Claim]:
         with self._connected() as db:
             query = "SELECT holder, claim FROM records WHERE response IS NULL AND expires >= ?"
             rows = db.execute(query, (time.time(),)).fetchall()
-            return [
-                decode(claim, type=Claim) for holder, claim in rows if not self._is_alive(holder)
-            ]
+            return [decode(row, type=Claim) for holder, row in rows if not self._is_alive(holder)]
 
     def close(self) -> None:
         with self._file.lock:
             self._file.close()
             self._running.clear()
-            if self._holder_lock is not None:
-                self._holder_lock.close()
-                self._holder_lock = None
-                self._holder.unlink(missing_ok=True)
+            self._holding.close()
+            self._holder_inode = _NO_FILE
 
     @contextmanager
-    def _ending(self, claim: Claim) -> Iterator[sqlite3.Connection]:
+    def _connected(self, ending: Claim | None = None) -> Iterator[sqlite3.Connection]:
+        """If the block succeeds, the claim `ending` no longer counts as running."""
         with self._file.lock:
-            with self._connected() as db:
+            with self._file.connected() as db:
+                if self._file.lost:
+                    self._file.lost = False
+                    report_lost(self._folder)
+                if self._running and not self._is_prepared(db):
+                    with self._writing(db):
+                        pass
                 yield db
-            self._running.pop(claim.token, None)
-
-    @contextmanager
-    def _connected(self) -> Iterator[sqlite3.Connection]:
-        with self._file.connected() as db:
-            if self._file.lost:
-                self._file.lost = False
-                report_lost(self._folder)
-            if self._running and not self._is_prepared(db):
-                with self._writing(db):
-                    pass
-            yield db
+            if ending is not None:
+                self._running.pop(ending.token, None)
 
     @contextmanager
     def _writing(self, db: sqlite3.Connection) -> Iterator[None]:
@@ -175,7 +157,8 @@ class SqliteKeyStore:
         with db:
             db.execute("BEGIN IMMEDIATE")
             if not self._is_prepared(db):
-                sqlite_bodies.prepare(db)
+                for statement in sqlite_bodies.SCHEMA:
+                    db.execute(statement)
                 self._take_holder_lock()
                 for claim in self._running.values():
                     self._hold(db, claim)
@@ -183,11 +166,11 @@ class SqliteKeyStore:
         self._prepared = db
 
     def _is_prepared(self, db: sqlite3.Connection) -> bool:
-        return db is self._prepared and self._has_holder_lock()
+        return db is self._prepared and inode(self._holder) == self._holder_inode
 
     def _hold(self, db: sqlite3.Connection, claim: Claim) -> None:
         row = (claim.id, claim.token, self._holder.name, claim.fingerprint)
-        db.execute(_HOLD, (*row, time.time() + self._lifetime, encode(claim)))
+        db.execute(_HOLD, (*row, time.time() + self.lifetime, encode(claim)))
 
     def _read(self, db: sqlite3.Connection, claim: Claim) -> Record | None:
         rows = db.execute(_READ, (claim.id, time.time())).fetchall()
@@ -195,29 +178,25 @@ class SqliteKeyStore:
             if response is not None:
                 return Record("done", fingerprint, decode(response, type=Response))
             marked = decode(stored, type=_MarkedClaim).answered
-            return Record(
-                "running" if self._is_alive(holder) else "unknown", fingerprint, None, marked
-            )
+            alive = self._is_alive(holder)
+            return Record("running" if alive else "unknown", fingerprint, answered=marked)
         return None
-
-    def _has_holder_lock(self) -> bool:
-        return self._holder_lock is not None and inode(self._holder) == self._holder_inode
 
     def _take_holder_lock(self) -> None:
         """Call it under the write lock, so that a new file is not mistaken for a dead holder's."""
-        if self._has_holder_lock():
+        if inode(self._holder) == self._holder_inode:
             return
-        if self._holder_lock is not None:
-            self._holder_lock.close()
-            self._holder_lock = None
+        self._holding.close()
+        self._holder_inode = _NO_FILE
         for file in self._folder.glob("holder-*"):
             if not self._is_alive(file.name):
                 file.unlink(missing_ok=True)
         self._holder.touch(0o600)
         # SQLite's own lock works on every system, and a forked child does not inherit it.
-        holder_lock = connect(self._holder)
-        holder_lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        self._holder_lock, self._holder_inode = holder_lock, inode(self._holder)
+        self._holding.callback(self._holder.unlink, missing_ok=True)
+        lock = self._holding.enter_context(closing(connect(self._holder)))
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        self._holder_inode = inode(self._holder)
 
     def _is_alive(self, holder: str | None) -> bool:
         if holder is None or not os.path.exists(file := self._folder / holder):

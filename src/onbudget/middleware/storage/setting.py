@@ -1,10 +1,14 @@
-"""Platforms that run many replicas of an app, or do not keep its disk."""
+"""Read and check the settings `store` and `store_dir`."""
 
 import os
 import re
+from pathlib import Path
 
+from onbudget.config.settings import RequestSettings
 from onbudget.errors import ConfigError
+from onbudget.middleware.storage.folders import default_root
 
+# Platforms that run many replicas of an app, or do not keep its disk.
 # Each variable is set only in a running instance. Do not list FLY_APP_NAME, VERCEL or others that
 # a platform's command-line tool or its builds also set: they would stop a laptop or a CI job.
 PLATFORMS = (
@@ -30,6 +34,12 @@ PLATFORMS = (
 CI_JOBS = ("CODEBUILD_BUILD_ID", "HEROKU_TEST_RUN_ID")
 
 
+def store_root(settings: RequestSettings) -> Path:
+    if settings.store_dir:
+        return Path(os.path.realpath(os.path.expanduser(settings.store_dir)))
+    return default_root()
+
+
 def refuse_default_store() -> None:
     """Raise `ConfigError` on a platform where the embedded store is not a safe default."""
     if any(variable in os.environ for variable in CI_JOBS):
@@ -42,3 +52,23 @@ def refuse_default_store() -> None:
                 'store = "redis://HOST:6379" and a name. Set store = "embedded" only if there is '
                 "never more than one replica, and its disk is kept."
             )
+
+
+def redis_url(settings: RequestSettings) -> str | None:
+    """The URL of the Redis store, or `None` for the embedded store."""
+    if settings.store in (None, "embedded"):
+        return None
+    if not settings.store.startswith(("redis://", "rediss://")):
+        # The message does not repeat the value, since that may hold a password.
+        raise ConfigError('store must be "embedded", or a URL such as "redis://127.0.0.1:6379".')
+    if settings.name is None:
+        raise ConfigError(
+            'A Redis store needs a name, such as name = "orders". Apps with the same name share '
+            "their limits and keys."
+        )
+    try:
+        from onbudget.middleware.storage.redis_connection import check_url
+    except ModuleNotFoundError:
+        raise ConfigError("A Redis store needs: pip install 'onbudget[redis]'") from None
+    check_url(settings.store)
+    return settings.store
