@@ -397,3 +397,18 @@ def test_a_websockets_handshake_takes_a_policy(peer):
     with pytest.raises(WebSocketUpgradeError), client.websocket(server.url, policy=policy):
         pass
     assert len(server.seen) == 2
+
+
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_write_that_could_not_connect_is_unsent_whatever_an_earlier_attempt_uploaded(size):
+    class Transport(httpx2.BaseTransport):
+        statuses = iter([429, None, 200])
+
+        def handle_request(self, request):
+            if (status := next(self.statuses)) is None:
+                raise httpx2.ConnectError("refused")
+            assert len(b"".join(request.stream)) == size
+            return httpx2.Response(status, headers={"Retry-After": "0"})
+
+    with Client(transport=Transport(), policy=QUICK) as client:
+        assert client.post("http://127.0.0.1/", content=b"x" * size).status_code == 200

@@ -32,8 +32,8 @@ def without_attribute(monkeypatch, kind, name):
         ("httpx.pools", httpcore2.AsyncConnectionPool, "_network_backend"),
         ("httpx.http2.session", h2.connection.H2Connection, "_receive_goaway_frame"),
         ("aiohttp.session", aiohttp.BaseConnector, "_wait_for_available_connection"),
-        ("requests.session", urllib3.HTTPConnectionPool, "_put_conn"),
-        ("requests.session", urllib3.connection.HTTPConnection, "_new_conn"),
+        ("requests.pools", urllib3.HTTPConnectionPool, "_put_conn"),
+        ("requests.pools", urllib3.connection.HTTPConnection, "_new_conn"),
     ],
 )
 def test_a_missing_name_is_a_clear_error(monkeypatch, module, kind, name):

@@ -12,9 +12,11 @@ import os
 import sys
 import threading
 import time
+from bisect import bisect_right
+from itertools import accumulate
 from pathlib import Path
+from typing import Literal, TypedDict
 
-from onbudget.client.log_format import VERSION, AttemptRecord, CallRecord
 from onbudget.errors import ConfigError
 from onbudget.outcomes import Attempt
 from onbudget.retries.call import Call
@@ -24,11 +26,34 @@ from onbudget.telemetry.logs import throttled
 if sys.platform != "win32":
     import fcntl
 
+MARKER = "onbudget_attempts"
+VERSION = 1
 MAX_BYTES = 64 << 20
 MAX_WAITING = 20_000
 MAX_ATTEMPTS = 32
 BATCH_TIME = 0.2
 CLOSE_TIME = 2.0
+
+
+class AttemptRecord(TypedDict):
+    start_ms: float
+    """Milliseconds since the call began."""
+    duration_ms: float
+    ending: Literal["answered", "failed", "cut", "left", "unsent"]
+    """An attempt that was cut, or left running, gives only a lower bound on its duration. An unsent
+    one never got a connection from our own pool, and says nothing about the dependency."""
+    status: int | None
+
+
+class CallRecord(TypedDict):
+    onbudget_attempts: int
+    """The version of the format."""
+    time: float
+    """When the call began, in seconds since 1970."""
+    method: str
+    host: str
+    route: str
+    attempts: list[AttemptRecord]
 
 
 class AttemptLog:
@@ -108,12 +133,9 @@ class AttemptLog:
             held = os.fstat(file.fileno())
             if not (self.path.exists() and os.path.samestat(held, self.path.stat())):
                 return 0  # Another process rotated it while we waited for the lock.
-            size, fitting = held.st_size, 0
-            while fitting < len(lines) and (
-                not size or size + len(lines[fitting]) <= self.max_bytes
-            ):
-                size += len(lines[fitting])
-                fitting += 1
+            fitting = bisect_right(list(accumulate(map(len, lines))), self.max_bytes - held.st_size)
+            if not held.st_size:
+                fitting = max(fitting, 1)  # A line that is too long for any file gets its own.
             file.write(b"".join(lines[:fitting]))
             if not fitting:
                 self.path.replace(f"{self.path}.1")

@@ -2,10 +2,12 @@
 
 import ipaddress
 import math
+import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from onbudget.client.current import best_first, current_attempt, note_address, note_unreachable
@@ -14,14 +16,14 @@ from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 T = TypeVar("T")
 
 
-def capped_timeout(timeout: float | None) -> float | None:
-    """`timeout`, or less if the attempt is due sooner. Raises `TimeoutError` if it is cut now."""
+def capped_timeout(timeout: float | None, expired: type[Exception] = TimeoutError) -> float | None:
+    """`timeout`, or less if the attempt is due sooner. Raises `expired` if it is cut now."""
     if (current := current_attempt.get()) is None:
         return timeout
     call, attempt = current
     now = call.clock()
     if attempt.is_due(now) and call.prepare_cut(attempt, now):
-        raise TimeoutError("timed out")
+        raise expired("timed out")
     due = attempt.next_check(now) if attempt.phase == "headers" else attempt.at
     left = min(due - now, math.inf if timeout is None else timeout)
     return None if left == math.inf else left
@@ -32,12 +34,19 @@ def wait_with_deadline(
 ) -> T:
     """Call `wait` with a capped timeout, and again if the attempt then turns out not to be cut."""
     while True:
-        allowed = capped_timeout(timeout)
+        allowed = capped_timeout(timeout, expired)
         try:
             return wait(allowed)
         except expired:
             if allowed == timeout:
                 raise
+
+
+def take(source: queue.SimpleQueue[T], timeout: float | None = None) -> T:
+    try:
+        return wait_with_deadline(partial(source.get, True), timeout, queue.Empty)
+    except queue.Empty:
+        raise TimeoutError("timed out") from None
 
 
 def small_chunks(data: bytes) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import httpx2
 
-from onbudget.client.httpx.bodies import duplicate
+from onbudget.client.httpx.bodies import duplicate, rewind
 from onbudget.client.signatures import replace_signature
 from onbudget.http.semantics import KEY_HEADER
 
@@ -24,17 +24,14 @@ class RenewableAuth(httpx2.Auth):
     def __init__(self, auth: httpx2.Auth) -> None:
         self._auth = auth
         self._flow: Any = None
-        self._signed: httpx2.Request | None = None
+        self.signed: httpx2.Request | None = None
+        """The user's own request, unlike a redirect or a request for a token."""
 
     @classmethod
     def around(cls, auth: object) -> "RenewableAuth | None":
         if isinstance(auth, httpx2.Auth):
             return None if type(auth) is httpx2.BasicAuth else cls(auth)
         return cls(httpx2.FunctionAuth(auth)) if callable(auth) else None
-
-    def signed(self, request: httpx2.Request) -> bool:
-        """Whether `request` is the user's own, and not a redirect or a request for a token."""
-        return request is self._signed
 
     def sync_auth_flow(self, request: httpx2.Request) -> Flow:
         self._begin(request)
@@ -60,7 +57,7 @@ class RenewableAuth(httpx2.Auth):
 
     def sign_again(self, client: Any, sent: httpx2.Request) -> httpx2.Request:
         self._flow.close()
-        self._flow = self._auth.sync_auth_flow(fresh := self._fresh_copy())
+        self._flow = self._auth.sync_auth_flow(fresh := self._fresh_copy(sent))
         request = next(self._flow)
         while not _same_target(request, fresh):
             response = client._send_single_request(request)
@@ -73,7 +70,7 @@ class RenewableAuth(httpx2.Auth):
 
     async def asign_again(self, client: Any, sent: httpx2.Request) -> httpx2.Request:
         await self._flow.aclose()
-        self._flow = self._auth.async_auth_flow(fresh := self._fresh_copy())
+        self._flow = self._auth.async_auth_flow(fresh := self._fresh_copy(sent))
         request = await anext(self._flow)
         while not _same_target(request, fresh):
             try:
@@ -94,15 +91,16 @@ class RenewableAuth(httpx2.Auth):
 
     def _note(self, request: httpx2.Request) -> httpx2.Request:
         if _same_target(request, self._users_request):
-            if self._signed is not None:
+            if self.signed is not None:
                 # It answers a challenge, which a new flow will not see. So start from this one.
                 self._unsigned = duplicate(request)
-            self._signed, self._before_hooks = request, duplicate(request)
+            self.signed, self._before_hooks = request, duplicate(request)
             if key := request.headers.get(KEY_HEADER):
                 self._unsigned.headers[KEY_HEADER] = key
         return request
 
-    def _fresh_copy(self) -> httpx2.Request:
+    def _fresh_copy(self, sent: httpx2.Request) -> httpx2.Request:
+        rewind(sent.stream)  # A signature may cover the body.
         fresh = duplicate(self._unsigned)
         if not isinstance(fresh.stream, httpx2.ByteStream):  # The auth may have read it.
             vars(fresh).update(vars(self._users_request), url=fresh.url, headers=fresh.headers)
@@ -118,7 +116,7 @@ class RenewableAuth(httpx2.Auth):
         renewed.method = sent.method
         renewed.url = signed.url if sent.url == old.url else sent.url
         self._before_hooks = duplicate(signed)
-        self._signed = renewed
+        self.signed = renewed
         return renewed
 
 

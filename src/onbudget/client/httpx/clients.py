@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import os
 import time
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Unpack
 
 import httpx2
+from httpx2 import _content, _multipart
 from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
 
 from onbudget.client.httpx.auth import RenewableAuth
 from onbudget.client.httpx.exchanges import DEFAULT_TIMEOUT, AsyncExchange, SyncExchange, origin
-from onbudget.client.httpx.private import check_httpx2
 from onbudget.client.pool_settings import Pool
 from onbudget.client.redirects import RedirectChain
 from onbudget.client.state import ClientState, check_policy
 from onbudget.deadlines.timers import loop_timers
 from onbudget.errors import ConfigError
+from onbudget.private_names import require
 from onbudget.retries.hooks import Hooks
 from onbudget.retries.policy import Policy
 from onbudget.retries.runners import refuse_hedge, run_async, run_sync
@@ -37,7 +39,18 @@ else:
     from httpx2._client import AsyncClient as AsyncBase
     from httpx2._client import Client as SyncBase
 
-check_httpx2()
+# Without this check, a renamed method that we override would turn retries off silently.
+# A transport of ours would be the public way. But a client that is given a transport ignores its
+# TLS and proxy settings, and a transport cannot run auth or store cookies for a retry.
+_METHODS = "_send_single_request _transport_for_url _init_transport _init_proxy_transport"
+require("httpx2", (SyncBase, _METHODS), (AsyncBase, _METHODS))
+# Nothing public says whether a body can be sent again, or rewinds it.
+require(
+    "httpx2",
+    (_content.ByteStream(b""), "_stream"),
+    (_content.IteratorByteStream([]), "_stream _is_stream_consumed"),
+    (_multipart.MultipartStream({}, {}, b"-"), "fields"),
+)
 
 _POLICY = "onbudget.policy"
 """The request extension that takes a method's `policy=` to `send`."""
@@ -62,12 +75,13 @@ class _Common:
         self._limits = _from_limits(options["limits"]) if "limits" in options else pool or Pool()
         self._own_transports: list[object] = []
         super().__init__(**{"timeout": DEFAULT_TIMEOUT, **options})
-        self._users_pools = []
+        self._users_pools: list[Any] = []
         for transport in (options.get("transport"), *(options.get("mounts") or {}).values()):
             if isinstance(transport, HTTPTransport | AsyncHTTPTransport):
-                from onbudget.client.httpx.pools import UsersPool
+                from onbudget.client.httpx.pools import adopt
 
-                self._users_pools.append(UsersPool(transport._pool))
+                adopt(transport._pool)
+                self._users_pools.append(transport._pool)
 
     @property
     def policy(self) -> Policy:
@@ -82,6 +96,7 @@ class _Common:
         return self._with_pool(make(*args, **options), options, True)
 
     def _with_pool(self, transport: Any, options: dict[str, Any], proxied: bool) -> Any:
+        # httpx2 loads httpcore2 only when it makes a transport, and so do we.
         from onbudget.client.httpx.pools import AsyncPool, SyncPool
 
         kind = AsyncPool if isinstance(self, AsyncBase) else SyncPool
@@ -110,7 +125,8 @@ class _Common:
             chain.auth = RenewableAuth.around(auth)
             options["auth"] = chain.auth or auth
         for pool in self._users_pools:
-            pool.leave_parents_connections()
+            if pool.onbudget_process != os.getpid():  # Its connections are the parent process's.
+                pool._connections, pool._requests, pool.onbudget_process = [], [], os.getpid()
         return chain
 
 
@@ -160,9 +176,6 @@ class AsyncClient(_Common, AsyncBase):
         exchange = AsyncExchange(self, _chain.get(), timers.clock, request)
         return await run_async(exchange.call, exchange, timers)
 
-    def _controls_sockets(self, url: httpx2.URL) -> bool:
-        return self._transport_for_url(url) in self._own_transports
-
     async def aclose(self) -> None:
         await super().aclose()
         await self._onbudget.aclose()
@@ -199,9 +212,6 @@ class Client(_Common, SyncBase):
     def _send_single_request(self, request: httpx2.Request) -> httpx2.Response:
         exchange = SyncExchange(self, _chain.get(), time.monotonic, request)
         return run_sync(exchange.call, exchange)
-
-    def _controls_sockets(self, url: httpx2.URL) -> bool:
-        return isinstance(self._transport_for_url(url), HTTPTransport)
 
     def close(self) -> None:
         super().close()

@@ -1,15 +1,17 @@
 """One attempt through httpx2, and what its errors mean."""
 
 from collections.abc import Iterator
+from contextlib import aclosing, closing
 from typing import Any
 
 import httpx2
 from httpx2._client import AsyncClient, Client
+from httpx2._transports.default import HTTPTransport
 
-from onbudget.client import blocking
+from onbudget.client.blocking import capped_timeout
 from onbudget.client.current import current_attempt
 from onbudget.client.exchange import Exchange
-from onbudget.client.httpx.bodies import Upload, duplicate
+from onbudget.client.httpx import bodies
 from onbudget.client.redirects import RedirectChain
 from onbudget.deadlines.timers import Clock
 from onbudget.errors import Error
@@ -42,7 +44,7 @@ class _Exchange(Exchange[httpx2.Response]):
         self, client: Any, chain: RedirectChain, clock: Clock, request: httpx2.Request
     ) -> None:
         self._client, self.request = client, request
-        self._upload = upload = Upload.of(request)
+        self._upload: bodies.Upload | None = None  # The latest attempt's.
         url = request.url
         super().__init__(
             chain,
@@ -51,40 +53,30 @@ class _Exchange(Exchange[httpx2.Response]):
             url.raw_path.partition(b"?")[0].decode("ascii"),
             # `headers.get` is slower: it first finds the encoding of all the headers.
             any(value and name.lower() == KEY_NAME for name, value in request.headers.raw),
-            "bytes" if upload is None else upload.kind,
+            bodies.classify(request.stream),
         )
 
-    def _prepare(self, attempt: AttemptState, *, blocking: bool) -> httpx2.Request:
-        """The attempt's own copy, so that nothing of ours stays on the user's request."""
-        original = self.request
-        request = duplicate(original)
+    def _prepare(self, attempt: AttemptState, *, foreign: bool, blocking: bool) -> httpx2.Request:
+        """The attempt's own copy, so that nothing of ours stays on the user's request. `foreign`
+        means that we cannot reach the transport's sockets."""
+        original, call = self.request, self.call
+        request = bodies.duplicate(original)
         self.add_headers(request.headers, attempt)
         asked = original.extensions.get("timeout", {})
         timeouts = {phase: limit for phase, limit in asked.items() if limit is not DEFAULT_TIMEOUT}
-        if timeouts.get("connect") is None and not self._client._controls_sockets(request.url):
-            timeouts["connect"] = self.call.opening_timeout(
-                attempt, self.call.policy.connect_timeout
-            )
+        if timeouts.get("connect") is None and foreign:
+            timeouts["connect"] = call.opening_timeout(attempt, call.policy.connect_timeout)
         request.extensions = {**original.extensions, "timeout": timeouts}
-        if self._upload is not None:
-            request.stream = self._upload.stream_for(attempt, blocking=blocking)
+        if upload := bodies.Upload.of(request.stream, attempt, blocking=blocking):
+            request.stream = self._upload = upload
         return request
 
-    def _must_suppress(self, request: httpx2.Request) -> bool:
+    def _must_suppress(self, transport: object) -> bool:
         """An app that is called in this process would lose its server span to the suppression."""
-        return is_replaced(self.instrumentation) and not isinstance(
-            self._client._transport_for_url(request.url), httpx2.ASGITransport
-        )
+        return is_replaced(self.instrumentation) and not isinstance(transport, httpx2.ASGITransport)
 
     def needs_renewal(self) -> bool:
-        return self.chain.auth is not None and self.chain.auth.signed(self.request)
-
-    def _rewind(self) -> None:
-        if self._upload is not None:
-            self._upload.rewind()  # A signature may cover the body.
-
-    def _replace(self, request: httpx2.Request) -> None:
-        self.request, self._upload = request, Upload.of(request)
+        return self.chain.auth is not None and self.chain.auth.signed is self.request
 
     def _restore_timeouts(self, request: httpx2.Request) -> None:
         """The body that the user streams has httpx2's timeouts, and no limit of ours."""
@@ -96,7 +88,7 @@ class _Exchange(Exchange[httpx2.Response]):
             return None
         sent = not isinstance(error, _UNSENT) or bool(self._upload and self._upload.started)
         if isinstance(error, httpx2.RemoteProtocolError):
-            from onbudget.client.httpx.negotiation import NotProcessed
+            from onbudget.client.httpx.sockets import NotProcessed
 
             sent = not isinstance(error.__cause__, NotProcessed)
         return Failure(
@@ -114,20 +106,19 @@ class _Exchange(Exchange[httpx2.Response]):
 
 class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
     async def send(self, attempt: AttemptState) -> httpx2.Response:
-        request = self._prepare(attempt, blocking=False)
+        transport = self._client._transport_for_url(self.request.url)
+        foreign = transport not in self._client._own_transports
+        request = self._prepare(attempt, foreign=foreign, blocking=False)
         token = current_attempt.set((self.call, attempt))
         try:
-            with suppressing(self._must_suppress(request)):
+            with suppressing(self._must_suppress(transport)):
                 response = await AsyncClient._send_single_request(self._client, request)
         finally:
             current_attempt.reset(token)
         if self.chain.reads_body(response.status_code):
             attempt.enter("body")
-            try:
+            async with aclosing(response):
                 await response.aread()
-            except BaseException:
-                await response.aclose()
-                raise
         else:
             self._restore_timeouts(request)
         return response
@@ -136,21 +127,21 @@ class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
         await result.aclose()
 
     async def renew(self) -> None:
-        self._rewind()
-        self._replace(await self.chain.auth.asign_again(self._client, self.request))
+        self.request = await self.chain.auth.asign_again(self._client, self.request)
 
 
 class SyncExchange(_Exchange, SyncOperation[httpx2.Response]):
     def send(self, attempt: AttemptState) -> httpx2.Response:
-        request = self._prepare(attempt, blocking=True)
+        transport = self._client._transport_for_url(self.request.url)
+        foreign = not isinstance(transport, HTTPTransport)
+        request = self._prepare(attempt, foreign=foreign, blocking=True)
         timeouts = request.extensions["timeout"]
-        foreign = not self._client._controls_sockets(request.url)
         token = current_attempt.set((self.call, attempt))
         try:
             if foreign:  # We cannot reach its sockets, so it gets the time left as its timeout.
                 for phase in ("connect", "read", "write", "pool"):
-                    timeouts[phase] = _capped_timeout(timeouts.get(phase))
-            with suppressing(self._must_suppress(request)):
+                    timeouts[phase] = capped_timeout(timeouts.get(phase), httpx2.ReadTimeout)
+            with suppressing(self._must_suppress(transport)):
                 response = Client._send_single_request(self._client, request)
             if not self.chain.reads_body(response.status_code):
                 self._restore_timeouts(request)
@@ -158,11 +149,8 @@ class SyncExchange(_Exchange, SyncOperation[httpx2.Response]):
             attempt.enter("body")
             if foreign:
                 response.stream = DeadlineStream(response.stream)
-            try:
+            with closing(response):
                 response.read()
-            except BaseException:
-                response.close()
-                raise
             return response
         finally:
             current_attempt.reset(token)
@@ -171,15 +159,7 @@ class SyncExchange(_Exchange, SyncOperation[httpx2.Response]):
         result.close()
 
     def renew(self) -> None:
-        self._rewind()
-        self._replace(self.chain.auth.sign_again(self._client, self.request))
-
-
-def _capped_timeout(timeout: float | None) -> float | None:
-    try:
-        return blocking.capped_timeout(timeout)
-    except TimeoutError:
-        raise httpx2.ReadTimeout("timed out") from None
+        self.request = self.chain.auth.sign_again(self._client, self.request)
 
 
 class DeadlineStream(httpx2.SyncByteStream):
@@ -191,7 +171,7 @@ class DeadlineStream(httpx2.SyncByteStream):
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self._stream:
             yield chunk
-            _capped_timeout(None)
+            capped_timeout(None, httpx2.ReadTimeout)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -5,104 +5,82 @@ It still creates the connections, so all TLS options and proxies apply.
 
 import asyncio
 import os
-import threading
+import queue
+import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, Generic, Self
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
 
 import httpcore2
+from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
 
 from onbudget.client import blocking
-from onbudget.client.current import (
-    current_attempt,
-    enter,
-    note_address,
-    reusable_since,
-    try_set_aside,
-)
-from onbudget.client.httpx.negotiation import AsyncNegotiation, SyncNegotiation, timeout_of
-from onbudget.client.httpx.private import check_httpcore2
-from onbudget.client.httpx.sockets import AsyncSockets, SyncSockets
-from onbudget.client.pool import C, PoolState, Slot, Waiter
+from onbudget.client.current import current_attempt, note_address, reusable_since, try_set_aside
+from onbudget.client.httpx.pool_state import HostKey, PoolState, Slot
+from onbudget.client.httpx.sockets import AsyncSockets, SyncSockets, timeout_of
 from onbudget.client.pool_settings import Pool, keepalive_options
 from onbudget.deadlines.timers import loop_timers
+from onbudget.private_names import require
 
-check_httpcore2()
+# httpx2 makes its pools itself, so we cannot pass the first three to their constructor.
+_POOL_NAMES = "_network_backend _socket_options _retries _connections _requests"
+for _kind in (HTTPTransport, AsyncHTTPTransport):
+    _transport = _kind(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    require("httpx2", (_transport, "_pool"))
+    require("httpcore2", (_transport._pool, _POOL_NAMES))
 
 
-def _host(request: httpcore2.Request) -> Hashable:
-    url = request.url
+def _host(url: httpcore2.URL) -> HostKey:
     if url.scheme not in (b"http", b"https", b"ws", b"wss"):
         raise httpcore2.UnsupportedProtocol("The URL must begin with http:// or https://.")
     return url.scheme, url.host, url.port
 
 
-def _max_streams(connection: Any) -> int | None:
-    return connection.max_streams() if isinstance(connection, AsyncNegotiation) else 1
-
-
-@contextmanager
-def _queued(
-    state: PoolState[C], request: httpcore2.Request, create: Any, wake: Callable[[], object]
-) -> Iterator[Waiter[C]]:
-    """Hold a place in the queue while the block waits for `wake`, and give it up if that fails."""
-    enter("pool")
-    waiter = state.queue(_host(request), create, wake)
-    try:
-        yield waiter
-    except BaseException as error:
-        state.leave(waiter)
-        if isinstance(error, TimeoutError):
-            raise httpcore2.PoolTimeout("no free connection") from None
-        raise
-    enter("headers")
-
-
 class _Pool:
-    negotiation: type[AsyncNegotiation | SyncNegotiation]
-
     def __init__(self, factory: Any, limits: Pool, http2: bool, cleartext: bool) -> None:
         """`factory` is httpcore2's pool. `cleartext` asks for HTTP/2 even without TLS."""
-        sync = self.negotiation is SyncNegotiation
+        sync = isinstance(self, SyncPool)
         factory._network_backend = SyncSockets(factory._network_backend) if sync else AsyncSockets()
         factory._socket_options = keepalive_options(limits)
         self._factory, self._limits = factory, limits
         self._http2, self._cleartext = http2, cleartext
-        self._states: dict[Hashable, PoolState[Any]] = {}
+        self._states: dict[Hashable, PoolState] = {}
 
-    def _create(self, url: httpcore2.URL) -> Any:
-        connection, tls = (
-            self._factory.create_connection(url.origin),
-            url.scheme in (b"https", b"wss"),
-        )
-        if self._http2 and (tls or self._cleartext):
-            return self.negotiation(connection, cleartext=not tls)
-        return connection
+    def _create(self, key: HostKey) -> Any:
+        url = httpcore2.URL(scheme=key[0], host=key[1], port=key[2])
+        connection = self._factory.create_connection(url.origin)
+        tls = url.scheme in (b"https", b"wss")
+        if not (self._http2 and (tls or self._cleartext)):
+            return connection
+        from onbudget.client.httpx.http2 import negotiation  # It needs h2, which is optional.
+
+        if isinstance(self, SyncPool):
+            return negotiation.SyncNegotiation(connection, cleartext=not tls)
+        return negotiation.AsyncNegotiation(connection, cleartext=not tls)
 
 
-class AsyncPool(_Pool):
-    negotiation = AsyncNegotiation
-
+class AsyncPool(_Pool, AbstractAsyncContextManager["AsyncPool"]):
     @property
-    def _state(self) -> PoolState[httpcore2.AsyncConnectionInterface]:
+    def _state(self) -> PoolState:
         # A client made at import may outlive an event loop, whose connections are then useless.
         if (owner := (os.getpid(), asyncio.get_running_loop())) not in self._states:
-            max_streams = _max_streams if self._http2 else None
-            self._states = {owner: PoolState(self._limits, loop_timers().clock, max_streams)}
+            self._states = {owner: PoolState(self._limits, loop_timers().clock, self._create)}
         return self._states[owner]
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        state, create = self._state, partial(self._create, request.url)
+        state, host = self._state, _host(request.url)
         while True:
-            slot = state.acquire(_host(request), create, reusable_since())
-            slot = slot or await self._wait(request, create)
+            if (slot := state.acquire(host, reusable_since())) is None:
+                waiter: asyncio.Queue[Slot] = asyncio.Queue()
+                with state.queued(host, waiter):
+                    async with asyncio.timeout(timeout_of(request, "pool")):
+                        slot = await waiter.get()
             note_address(slot.address)
             try:
                 if state.to_close:
                     await _aclose(state)
-                response = await slot.connection.handle_async_request(request)
+                response: httpcore2.Response = await slot.connection.handle_async_request(request)
             except httpcore2.ConnectionNotAvailable:
                 state.release(slot, clean=True)  # Nothing was sent on it.
             except BaseException:
@@ -110,103 +88,69 @@ class AsyncPool(_Pool):
                 await _aclose(state)
                 raise
             else:
-                response.stream = _AsyncBody(response, state, slot)
+                response.stream = _Body(response, state, slot)
                 return response
 
-    async def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
-        served = asyncio.Event()
-        with _queued(self._state, request, create, served.set) as waiter:
-            async with asyncio.timeout(timeout_of(request, "pool")):
-                await served.wait()
-        assert waiter.slot is not None
-        return waiter.slot
-
-    async def aclose(self) -> None:
+    async def aclose(self, *_error: object) -> None:
         self._state.clear()
         await _aclose(self._state)
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    __aexit__ = aclose
 
 
-class SyncPool(_Pool):
-    negotiation = SyncNegotiation
+class SyncPool(_Pool, AbstractContextManager["SyncPool"]):
+    """Threads do not share an HTTP/2 connection, because one would wait for another's read and
+    miss its own deadline."""
 
     @property
-    def _state(self) -> PoolState[httpcore2.ConnectionInterface]:
-        # A forked worker must not use its parent's sockets. Threads do not share an HTTP/2
-        # connection, because one would wait for another's read and miss its own deadline.
+    def _state(self) -> PoolState:
+        # A forked worker must not use its parent's sockets.
         return self._states.get(process := os.getpid()) or self._states.setdefault(
-            process, PoolState(self._limits, time.monotonic)
+            process, PoolState(self._limits, time.monotonic, self._create)
         )
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        state, create = self._state, partial(self._create, request.url)
+        state, host = self._state, _host(request.url)
         while True:
-            slot = state.acquire(_host(request), create, reusable_since())
-            slot = slot or self._wait(request, create)
+            if (slot := state.acquire(host, reusable_since())) is None:
+                waiter: queue.SimpleQueue[Slot] = queue.SimpleQueue()
+                with state.queued(host, waiter):
+                    slot = blocking.take(waiter, timeout_of(request, "pool"))
             note_address(slot.address)
             try:
                 _close(state)
-                response = slot.connection.handle_request(request)
+                response: httpcore2.Response = slot.connection.handle_request(request)
             except BaseException as error:
                 state.release(slot, clean=False)
                 _close(state)
                 if not isinstance(error, httpcore2.ConnectionNotAvailable):
                     raise
             else:
-                response.stream = _SyncBody(response, state, slot)
+                response.stream = _Body(response, state, slot)
                 return response
 
-    def _wait(self, request: httpcore2.Request, create: Any) -> Slot[Any]:
-        served = threading.Event()
-
-        def wait(timeout: float | None) -> None:
-            if not served.wait(timeout):
-                raise TimeoutError
-
-        with _queued(self._state, request, create, served.set) as waiter:
-            blocking.wait_with_deadline(wait, timeout_of(request, "pool"), TimeoutError)
-        assert waiter.slot is not None
-        return waiter.slot
-
-    def close(self) -> None:
+    def close(self, *_error: object) -> None:
         self._state.clear()
         _close(self._state)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    __exit__ = close
 
 
-class UsersPool:
-    """The pool inside an `HTTPTransport` or `AsyncHTTPTransport` that the user made."""
-
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
-        vars(pool).setdefault("onbudget_process", os.getpid())
-        pool._retries = 0  # They would multiply ours, and their pauses would ignore the deadline.
-        blocks = isinstance(pool, httpcore2.ConnectionPool)
-        if blocks and not isinstance(pool._network_backend, SyncSockets):
-            pool._network_backend = SyncSockets(pool._network_backend)
-
-    def leave_parents_connections(self) -> None:
-        if self._pool.onbudget_process != os.getpid():
-            self._pool._connections, self._pool._requests = [], []
-            self._pool.onbudget_process = os.getpid()
+def adopt(pool: Any) -> None:
+    """Apply our rules to the pool in an `HTTPTransport` or `AsyncHTTPTransport` of the user's."""
+    vars(pool).setdefault("onbudget_process", os.getpid())
+    pool._retries = 0  # They would multiply ours, and their pauses would ignore the deadline.
+    blocks = isinstance(pool, httpcore2.ConnectionPool)
+    if blocks and not isinstance(pool._network_backend, SyncSockets):
+        pool._network_backend = SyncSockets(pool._network_backend)
 
 
-async def _aclose(state: PoolState[httpcore2.AsyncConnectionInterface]) -> None:
+async def _aclose(state: PoolState) -> None:
     while state.to_close:
         await state.to_close.popleft().aclose()
 
 
-def _close(state: PoolState[httpcore2.ConnectionInterface]) -> None:
+def _close(state: PoolState) -> None:
     while state.to_close:
         try:
             state.to_close.popleft().close()
@@ -214,26 +158,23 @@ def _close(state: PoolState[httpcore2.ConnectionInterface]) -> None:
             return
 
 
-class _Body(Generic[C]):
-    """A response's body, which holds its connection's slot until it is closed."""
+class _Body:
+    """A response's body, sync or async, which holds its connection's slot until it is closed."""
 
-    def __init__(self, response: httpcore2.Response, state: PoolState[C], slot: Slot[C]) -> None:
+    def __init__(self, response: httpcore2.Response, state: PoolState, slot: Slot) -> None:
         if slot.address is None and (current := current_attempt.get()):
             slot.address = current[1].address  # Only the attempt that opened it has seen that.
         if try_set_aside(response.status):
             slot.set_aside = True
         self._stream: Any = response.stream
-        self._state = state
-        self._slot: Slot[C] | None = slot
-        self._complete = False
+        self._state, self._complete = state, False
+        self._slot: Slot | None = slot
 
     def _release(self) -> None:
         slot, self._slot = self._slot, None
         if slot is not None:
             self._state.release(slot, clean=self._complete)
 
-
-class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._stream:
             yield chunk
@@ -247,8 +188,6 @@ class _AsyncBody(_Body[httpcore2.AsyncConnectionInterface]):
             if self._state.to_close:
                 await _aclose(self._state)
 
-
-class _SyncBody(_Body[httpcore2.ConnectionInterface]):
     def __iter__(self) -> Iterator[bytes]:
         yield from self._stream
         self._complete = True

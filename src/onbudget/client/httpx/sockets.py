@@ -5,9 +5,9 @@ A connect timeout that the user gave to httpx2 also covers TLS, as it does there
 
 import asyncio
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpcore2
@@ -24,6 +24,15 @@ from onbudget.client.current import (
 
 NEXT_ADDRESS_AFTER = 0.25
 """How long one address is tried before the next one starts, as in Happy Eyeballs (RFC 8305)."""
+
+
+class NotProcessed(httpcore2.RemoteProtocolError):
+    """The server says that it did nothing with the request."""
+
+
+def timeout_of(request: httpcore2.Request, step: str) -> float | None:
+    timeout: float | None = request.extensions.get("timeout", {}).get(step)
+    return timeout
 
 
 @contextmanager
@@ -100,12 +109,10 @@ class SyncSockets(httpcore2.NetworkBackend):
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> httpcore2.NetworkStream:
         def dial(address: str, allowed: float | None) -> httpcore2.NetworkStream:
-            return self._inner.connect_tcp(address, port, allowed, *args, **kwargs)
+            return _SyncStream(self._inner.connect_tcp(address, port, allowed, *args, **kwargs))
 
         with _connecting():
-            return _SyncStream(
-                blocking.connect(host, port, opening_timeout("connect", timeout), dial)
-            )
+            return blocking.connect(host, port, opening_timeout("connect", timeout), dial)
 
     def connect_unix_socket(
         self, path: str, timeout: float | None = None, *args: Any, **kwargs: Any
@@ -118,27 +125,18 @@ class SyncSockets(httpcore2.NetworkBackend):
 class _SyncStream(httpcore2.NetworkStream):
     def __init__(self, inner: httpcore2.NetworkStream) -> None:
         self._inner = inner
+        vars(self).update(close=inner.close, get_extra_info=inner.get_extra_info)
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        try:
-            return blocking.wait_with_deadline(
-                lambda allowed: self._inner.read(max_bytes, allowed), timeout, httpcore2.ReadTimeout
-            )
-        except TimeoutError as error:
-            raise httpcore2.ReadTimeout("timed out") from error
+        read = partial(self._inner.read, max_bytes)
+        return blocking.wait_with_deadline(read, timeout, httpcore2.ReadTimeout)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        try:
-            for piece in blocking.small_chunks(buffer):
-                self._inner.write(piece, blocking.capped_timeout(timeout))
-        except TimeoutError as error:
-            raise httpcore2.WriteTimeout("timed out") from error
+        for piece in blocking.small_chunks(buffer):
+            self._inner.write(piece, blocking.capped_timeout(timeout, httpcore2.WriteTimeout))
 
     def start_tls(
-        self,
-        ssl_context: ssl.SSLContext,
-        server_hostname: str | None = None,
-        timeout: float | None = None,
+        self, ssl_context: Any, server_hostname: str | None = None, timeout: float | None = None
     ) -> httpcore2.NetworkStream:
         with _connecting():
             try:
@@ -147,9 +145,3 @@ class _SyncStream(httpcore2.NetworkStream):
                 self.close()
                 raise
             return _SyncStream(self._inner.start_tls(ssl_context, server_hostname, allowed))
-
-    def close(self) -> None:
-        self._inner.close()
-
-    def get_extra_info(self, info: str) -> Any:
-        return self._inner.get_extra_info(info)

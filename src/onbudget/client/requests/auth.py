@@ -1,6 +1,5 @@
 """Run the user's auth again for each attempt, because a signature may be valid only once."""
 
-import copy
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,15 +18,6 @@ class Signer:
 
     def __init__(self, auth: Any) -> None:
         self._auth = auth
-
-    @classmethod
-    def wrap(cls, request: requests.Request, sessions_auth: object) -> requests.Request:
-        auth: Any = sessions_auth if request.auth is None else request.auth
-        if not callable(auth) or auth.__class__ is requests.auth.HTTPBasicAuth:
-            return request
-        request = copy.copy(request)
-        request.auth = cls(auth)
-        return request
 
     @staticmethod
     def of(request: requests.PreparedRequest) -> "Signer | None":

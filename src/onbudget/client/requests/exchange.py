@@ -16,7 +16,6 @@ from onbudget.client import blocking
 from onbudget.client.current import current_attempt, enter
 from onbudget.client.exchange import Body, Exchange, seekable
 from onbudget.client.redirects import REDIRECTS, RedirectChain
-from onbudget.client.requests.auth import Signer
 from onbudget.client.requests.pools import before_sending
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_HEADER
@@ -62,7 +61,7 @@ class HostSemaphore:
             permits.get_nowait()
         except queue.Empty:
             enter("pool")
-            blocking.wait_with_deadline(partial(permits.get, True), None, queue.Empty)
+            blocking.take(permits)
             enter("headers")
         return permits.put
 
@@ -70,23 +69,18 @@ class HostSemaphore:
 class RetryingAdapter(BaseAdapter):
     """Sends a request through the mounted adapter, under the policy."""
 
-    def __init__(
-        self, adapter: BaseAdapter, chain: RedirectChain, semaphore: HostSemaphore
-    ) -> None:
-        self._adapter, self._chain, self._semaphore = adapter, chain, semaphore
-        self._used = False
+    def __init__(self, mounted: Any, chain: RedirectChain, semaphore: HostSemaphore) -> None:
+        self.mounted: BaseAdapter = mounted
+        self.chain, self.semaphore, self._used = chain, semaphore, False
 
     def close(self) -> None:
-        self._adapter.close()
+        self.mounted.close()
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:  # type: ignore[override]
-        signer: Signer | None = self._chain.auth
-        if (
-            signer is not None and self._used
-        ):  # Only auth sends a second request through this object.
-            signer.note_answer(request)
+        if self._used and self.chain.auth:  # Only auth sends a second request through this object.
+            self.chain.auth.note_answer(request)
         self._used = True
-        exchange = RequestsExchange(self._chain, request, self._adapter, self._semaphore, options)
+        exchange = RequestsExchange(self, request, options)
         response = run_sync(exchange.call, exchange)
         vars(response)["connection"] = self  # Digest auth sends its second request through it.
         return response
@@ -101,16 +95,9 @@ class RequestsExchange(Exchange[requests.Response], SyncOperation[requests.Respo
         "opentelemetry.instrumentation.urllib3",
     )
 
-    def __init__(
-        self,
-        chain: RedirectChain,
-        request: Any,
-        adapter: BaseAdapter,
-        semaphore: HostSemaphore,
-        options: dict[str, Any],
-    ) -> None:
-        self.request, self._adapter, self._options = request, adapter, options
-        self._semaphore = semaphore
+    def __init__(self, sender: RetryingAdapter, request: Any, options: dict[str, Any]) -> None:
+        self.request, self._options = request, options
+        self._adapter, self._semaphore = sender.mounted, sender.semaphore
         self._start = request.body.tell() if seekable(request.body) else None
         kind: Body = "once" if self._start is None else "seekable"
         if isinstance(request.body, bytes | str | None):
@@ -118,7 +105,7 @@ class RequestsExchange(Exchange[requests.Response], SyncOperation[requests.Respo
         url = urlsplit(request.url)
         origin = url.scheme, url.netloc.rpartition("@")[2]
         key = bool(request.headers.get(KEY_HEADER))
-        super().__init__(chain, time.monotonic, origin, url.path, key, kind)
+        super().__init__(sender.chain, time.monotonic, origin, url.path, key, kind)
 
     def send(self, attempt: AttemptState) -> requests.Response:
         request: Any = requests.PreparedRequest.__new__(type(self.request))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from onbudget.client.pool_settings import Pool
 from onbudget.client.redirects import RedirectChain
-from onbudget.client.requests import private
 from onbudget.client.requests.auth import Signer
 from onbudget.client.requests.exchange import (
     HostSemaphore,
@@ -30,9 +30,19 @@ from onbudget.retries.runners import refuse_hedge
 from onbudget.telemetry.instrumentations import is_replaced, suppressing
 
 if TYPE_CHECKING:
-    from requests import _types
+    from requests import Response, _types
 
-private.check()
+    class _Policy(TypedDict, total=False):
+        policy: Policy | None
+
+    class _Any(_types.RequestKwargs, _Policy): ...
+
+    class _Get(_types.GetKwargs, _Policy): ...
+
+    class _Post(_types.PostKwargs, _Policy): ...
+
+    class _Put(_types.DataKwargs, _Policy): ...
+
 
 # requests calls `send` again for each redirect, and passes on nothing about the first request.
 _chain: ContextVar[RedirectChain | None] = ContextVar("onbudget.chain", default=None)
@@ -88,38 +98,20 @@ class Session(requests.sessions.Session):
 
     if TYPE_CHECKING:  # requests passes `policy=` on to `request`, but its types do not allow it.
 
+        def head(self, url: _types.UriType, **options: Unpack[_Any]) -> Response: ...
         def get(
-            self,
-            url: _types.UriType,
-            params: _types.ParamsType = None,
-            *,
-            policy: Policy | None = None,
-            **options: Unpack[_types.GetKwargs],
-        ) -> requests.Response: ...
-        def head(
-            self,
-            url: _types.UriType,
-            *,
-            policy: Policy | None = None,
-            **options: Unpack[_types.RequestKwargs],
-        ) -> requests.Response: ...
+            self, url: _types.UriType, params: _types.ParamsType = None, **options: Unpack[_Get]
+        ) -> Response: ...
         def post(
             self,
             url: _types.UriType,
             data: _types.DataType = None,
             json: _types.JsonType = None,
-            *,
-            policy: Policy | None = None,
-            **options: Unpack[_types.PostKwargs],
-        ) -> requests.Response: ...
+            **options: Unpack[_Post],
+        ) -> Response: ...
         def put(
-            self,
-            url: _types.UriType,
-            data: _types.DataType = None,
-            *,
-            policy: Policy | None = None,
-            **options: Unpack[_types.DataKwargs],
-        ) -> requests.Response: ...
+            self, url: _types.UriType, data: _types.DataType = None, **options: Unpack[_Put]
+        ) -> Response: ...
 
         options = delete = head
         patch = put
@@ -128,16 +120,17 @@ class Session(requests.sessions.Session):
         # requests decodes the whole environment twice to find proxies, in about a sixth of the
         # time of a small request. It skips that for a URL with no host. macOS and Windows also
         # have proxy settings outside the environment.
-        if (
-            self.trust_env
-            and sys.platform == "linux"
-            and "_proxy" not in " ".join(os.environ).lower()
-        ):
+        only_environment = self.trust_env and sys.platform == "linux"
+        if only_environment and "_proxy" not in " ".join(os.environ).lower():
             url = ""
         return super().merge_environment_settings(url, *args, **options)
 
     def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
-        return super().prepare_request(Signer.wrap(request, self.auth))
+        auth: Any = self.auth if request.auth is None else request.auth
+        if callable(auth) and auth.__class__ is not requests.auth.HTTPBasicAuth:
+            request = copy.copy(request)
+            request.auth = Signer(auth)
+        return super().prepare_request(request)
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         chain = _chain.get()
@@ -156,12 +149,7 @@ class Session(requests.sessions.Session):
         refuse_hedge(policy)
         streamed = self.stream if options.get("stream") is None else options["stream"]
         follows_redirects = options.get("allow_redirects", True)
-        chain = RedirectChain(
-            self._onbudget,
-            policy,
-            streamed=streamed,
-            follows_redirects=follows_redirects,
-        )
+        chain = RedirectChain(self._onbudget, policy, streamed, follows_redirects)
         if "timeout" in options and (limits := connect_and_read(options["timeout"])):
             chain.fit_timeouts(max(limits[0] or 0, limits[1] or math.inf), limits[1])
         return chain

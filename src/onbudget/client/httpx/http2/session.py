@@ -1,7 +1,7 @@
 """The state of one HTTP/2 connection. It does no I/O: bytes go in, and bytes come out."""
 
+import asyncio
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,15 +9,18 @@ import h2.config
 import h2.connection
 import h2.events
 import h2.exceptions
+import h2.stream
 import httpcore2
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
 from onbudget.client.current import current_attempt
-from onbudget.client.httpx.negotiation import NotProcessed
-from onbudget.client.httpx.private import check_h2
+from onbudget.client.httpx.sockets import NotProcessed
+from onbudget.private_names import require
 
-check_h2()
+# h2 has no setting to go on after a GOAWAY, or to fail only one stream for a wrong length.
+require("h2", (h2.connection.H2Connection, "_receive_goaway_frame"))
+require("h2", (h2.stream.H2Stream, "_track_content_length"))
 
 MAX_STREAMS = 100
 READ_SIZE = 64 * 1024
@@ -35,13 +38,12 @@ class _Connection(h2.connection.H2Connection):
 
 
 class Stream:
-    """One request and its response. `wake` is called whenever it may have something new."""
+    """One request and its response. `changed` is set whenever it may have something new."""
 
-    def __init__(self, number: int, has_body: bool, wake: Callable[[], object]) -> None:
-        self.number, self.wake = number, wake
-        self.sending = has_body
+    def __init__(self, number: int, request: Any, has_body: bool) -> None:
+        self.number, self.request, self.sending = number, request, has_body
+        self.changed = asyncio.Event()
         self.body_begun = self.ended = False
-        self.has_content = True
         self.missing: int | None = None
         """The bytes that its Content-Length promises, and that have not come."""
         self.head: tuple[int, list[tuple[bytes, bytes]]] | None = None
@@ -52,7 +54,7 @@ class Stream:
         self.sending = False
         if not self.ended:
             self.error = self.error or error
-        self.wake()
+        self.changed.set()
 
     def refuse(self, why: str, *, resend: bool) -> None:
         """The server promises that it has not processed this stream (RFC 9113, section 8.7)."""
@@ -103,10 +105,7 @@ class Session:
         self.max_streams: int | None = None
         """`None` until the server's settings arrive."""
 
-    def outgoing(self) -> bytes:
-        return self._h2.data_to_send()
-
-    def open(self, request: httpcore2.Request, wake: Callable[[], object]) -> Stream:
+    def open(self, request: httpcore2.Request) -> Stream:
         if not self.available or len(self.streams) >= (self.max_streams or 1):
             raise httpcore2.ConnectionNotAvailable
         fields = [(name.lower(), value) for name, value in request.headers]
@@ -122,7 +121,7 @@ class Session:
             *(field for field in fields if field[0] not in (b"host", b"transfer-encoding")),
         ]
         try:
-            stream = Stream(self._h2.get_next_available_stream_id(), has_body, wake)
+            stream = Stream(self._h2.get_next_available_stream_id(), request, has_body)
             self._h2.send_headers(stream.number, headers, end_stream=not has_body)
         except h2.exceptions.ProtocolError as error:
             self.available = False  # The header table may no longer match the server's.
@@ -132,7 +131,6 @@ class Session:
             raise httpcore2.LocalProtocolError(error) from error
         # h2 would fail the whole connection for one wrong length, and for a 304 with a right one.
         vars(self._h2.streams[stream.number])["_track_content_length"] = lambda *_: None
-        stream.has_content = request.method != b"HEAD"
         self.streams[stream.number] = stream
         return stream
 
@@ -160,7 +158,7 @@ class Session:
         self._h2.acknowledge_received_data(chunk.flow_controlled_length, stream.number)
         return chunk.data
 
-    def close(self, stream: Stream) -> None:
+    def close_stream(self, stream: Stream) -> None:
         """Forget a stream. If it is unfinished, the server is told to stop."""
         if self.streams.pop(stream.number, None) is not None:
             with suppress(h2.exceptions.ProtocolError):  # It was finished.
@@ -169,8 +167,8 @@ class Session:
                 self.read(stream)
             stream.fail(httpcore2.ReadError("The response was closed."))
 
-    def fail(self, error: Exception) -> None:
-        self.available = False
+    def fail(self, error: Exception | None = None) -> None:
+        self.available, error = False, error or httpcore2.ReadError("The connection was closed.")
         for stream in self.streams.values():
             stream.fail(type(error)(*error.args))  # A copy, because raising changes an error.
 
@@ -186,7 +184,7 @@ class Session:
     def _handle(self, event: h2.events.Event) -> None:
         if stream := self.streams.get(getattr(event, "stream_id", 0)):
             self._handle_for(stream, event)
-            stream.wake()
+            stream.changed.set()
         elif isinstance(event, h2.events.ConnectionTerminated):
             self.available, last = False, event.last_stream_id or 0
             for stream in self.streams.values():
@@ -199,7 +197,7 @@ class Session:
                 self.max_streams = max(min(allowed, MAX_STREAMS), 1)
             for stream in self.streams.values():
                 if stream.sending:
-                    stream.wake()
+                    stream.changed.set()
 
     def _handle_for(self, stream: Stream, event: h2.events.Event) -> None:
         if isinstance(event, h2.events.ResponseReceived):
@@ -207,7 +205,7 @@ class Session:
             status = int(dict(fields)[b":status"])
             stream.head = status, [field for field in fields if not field[0].startswith(b":")]
             length = dict(fields).get(b"content-length", b"")
-            if length.isdigit() and stream.has_content and status not in (204, 304):
+            if length.isdigit() and stream.request.method != b"HEAD" and status not in (204, 304):
                 stream.missing = int(length)
         elif isinstance(event, h2.events.DataReceived):
             stream.chunks.append(event)

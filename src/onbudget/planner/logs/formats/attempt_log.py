@@ -5,7 +5,7 @@ from itertools import count
 
 import msgspec
 
-from onbudget.client.log_format import MARKER, VERSION, CallRecord
+from onbudget.client.attempt_log import MARKER, VERSION, CallRecord
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.json_stream import json_records
 from onbudget.planner.logs.parsing.records import LogFile

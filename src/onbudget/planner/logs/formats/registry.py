@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from onbudget.client.log_format import MARKER
+from onbudget.client.attempt_log import MARKER
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.formats import access_logs, generic, load_tests, traces
 from onbudget.planner.logs.formats.attempt_log import read_attempt_log

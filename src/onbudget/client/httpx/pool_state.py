@@ -6,35 +6,40 @@ waits, so a cancellation cannot interrupt an update, and no slot is ever lost.
 
 from __future__ import annotations
 
+import asyncio
 import math
+import queue
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
+import httpcore2
+
+from onbudget.client.current import enter
 from onbudget.client.pool_settings import Pool
 from onbudget.deadlines.timers import Clock
 
-
-class Connection(Protocol):
-    def is_idle(self) -> bool: ...
-    def is_available(self) -> bool: ...
-
-
-C = TypeVar("C", bound=Connection)
+HostKey: TypeAlias = tuple[bytes, bytes, int | None]
+"""A URL's scheme, host and port."""
+Waiter: TypeAlias = "asyncio.Queue[Slot] | queue.SimpleQueue[Slot]"
+"""A call that waits for a slot, which is put in here."""
 
 EXPECTED_STREAMS = 100
 """How many calls may wait for one new connection, until the host has given its own limit."""
 
 
 @dataclass(eq=False)
-class Slot(Generic[C]):
+class Slot:
     """An open connection, or the right to open one."""
 
-    host: _Host[C]
-    connection: C
+    host: _Host
+    connection: Any
+    """Calls share it if it has `max_streams()`, which is `None` while that is not known."""
     last_ok: float
     """When it was opened, or last gave a whole answer."""
     expires_at: float
@@ -44,41 +49,28 @@ class Slot(Generic[C]):
     address: str | None = None
 
 
-@dataclass(eq=False)
-class Waiter(Generic[C]):
-    """A place in the queue for one host. `wake` is called once it holds a slot."""
-
-    host: _Host[C]
-    wake: Callable[[], object]
-    slot: Slot[C] | None = None
-
-
-class _Host(Generic[C]):
-    def __init__(self, key: Hashable, create: Callable[[], C]) -> None:
-        self.key, self.create = key, create
-        self.open, self.streams = 0, EXPECTED_STREAMS
+class _Host:
+    def __init__(self, key: HostKey) -> None:
+        self.key, self.open, self.streams = key, 0, EXPECTED_STREAMS
         # These dicts serve as ordered sets.
-        self.idle: dict[Slot[C], None] = {}
-        self.aside: dict[Slot[C], None] = {}
-        self.shared: dict[Slot[C], None] = {}  # In use, but HTTP/2 may take more calls.
-        self.queue: dict[Waiter[C], None] = {}
+        self.idle: dict[Slot, None] = {}
+        self.aside: dict[Slot, None] = {}
+        self.shared: dict[Slot, None] = {}  # In use, but HTTP/2 may take more calls.
+        self.queue: dict[Waiter, None] = {}
 
 
-class PoolState(Generic[C]):
-    def __init__(
-        self, limits: Pool, clock: Clock, max_streams: Callable[[C], int | None] | None = None
-    ) -> None:
-        """With `max_streams`, calls share connections. It says how many calls one takes at once,
-        or `None` while that is not known yet."""
-        self._limits, self._clock, self._max_streams = limits, clock, max_streams
-        self._hosts: dict[Hashable, _Host[C]] = {}
-        self._slots: set[Slot[C]] = set()
-        self._idle: dict[Slot[C], None] = {}  # Longest idle first.
+class PoolState:
+    def __init__(self, limits: Pool, clock: Clock, create: Callable[[HostKey], Any]) -> None:
+        self._limits, self._clock, self._create = limits, clock, create
+        # A host is forgotten once it has no slot and no call waits for it.
+        self._hosts: WeakValueDictionary[HostKey, _Host] = WeakValueDictionary()
+        self._slots: set[Slot] = set()
+        self._idle: dict[Slot, None] = {}  # Longest idle first.
         self._lock = threading.RLock()
-        self.to_close: deque[C] = deque()
+        self.to_close: deque[Any] = deque()
         """These have left the pool. The next call that uses the pool closes them."""
 
-    def acquire(self, key: Hashable, create: Callable[[], C], since: float) -> Slot[C] | None:
+    def acquire(self, key: HostKey, since: float) -> Slot | None:
         """A slot for the host `key`, or `None` if the caller must queue. Its connection is new,
         or has answered `since` that time."""
         with self._lock:
@@ -86,29 +78,30 @@ class PoolState(Generic[C]):
             expired = now - self._limits.idle_timeout
             while self._idle and (oldest := next(iter(self._idle))).last_ok <= expired:
                 self._drop(oldest)
-            host = self._host(key, create)
-            slot = None if host.queue else self._find(host, now, since)
-            self._forget_if_unused(host)
-            return slot
+            host = self._host(key)
+            return None if host.queue else self._find(host, now, since)
 
-    def queue(
-        self, key: Hashable, create: Callable[[], C], wake: Callable[[], object]
-    ) -> Waiter[C]:
+    @contextmanager
+    def queued(self, key: HostKey, waiter: Waiter) -> Iterator[None]:
+        """Hold a place in the queue while the block waits for its slot."""
+        enter("pool")
         with self._lock:
-            waiter = Waiter(self._host(key, create), wake)
-            waiter.host.queue[waiter] = None
-            self._serve(waiter.host)
-            return waiter
+            host = self._host(key)
+            host.queue[waiter] = None
+            self._serve(host)
+        try:
+            yield
+        except BaseException as error:
+            with self._lock:
+                host.queue.pop(waiter, None)
+                if not waiter.empty():  # A slot came at the last moment.
+                    self.release(waiter.get_nowait(), clean=True)
+            if isinstance(error, TimeoutError):
+                raise httpcore2.PoolTimeout("no free connection") from None
+            raise
+        enter("headers")
 
-    def leave(self, waiter: Waiter[C]) -> None:
-        """Give up a place in the queue, and the slot if one came at the last moment."""
-        with self._lock:
-            waiter.host.queue.pop(waiter, None)
-            if waiter.slot is not None:
-                self.release(waiter.slot, clean=True)
-            self._forget_if_unused(waiter.host)
-
-    def release(self, slot: Slot[C], *, clean: bool) -> None:
+    def release(self, slot: Slot, *, clean: bool) -> None:
         """`clean` is false if a request failed or was left unfinished. The connection then takes
         no more calls, over HTTP/2 too: it may be dead, or lead to a replica that hangs."""
         with self._lock:
@@ -142,29 +135,27 @@ class PoolState(Generic[C]):
             for slot in list(self._slots):
                 self._drop(slot)
 
-    def _host(self, key: Hashable, create: Callable[[], C]) -> _Host[C]:
-        return self._hosts.get(key) or self._hosts.setdefault(key, _Host(key, create))
+    def _host(self, key: HostKey) -> _Host:
+        return self._hosts.get(key) or self._hosts.setdefault(key, _Host(key))
 
-    def _serve(self, host: _Host[C]) -> None:
+    def _serve(self, host: _Host) -> None:
         while host.queue and (slot := self._find(host, self._clock(), -math.inf)):
             waiter = next(iter(host.queue))
             del host.queue[waiter]
-            waiter.slot = slot
-            waiter.wake()
+            waiter.put_nowait(slot)
 
-    def _find(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
+    def _find(self, host: _Host, now: float, since: float) -> Slot | None:
         slot = self._share(host, now, since) if host.shared else None
         slot = slot or self._reuse(host, now, since) or self._open(host, now)
         if slot is not None:
             slot.users += 1
-            if self._max_streams is not None:
+            if hasattr(slot.connection, "max_streams"):
                 host.shared[slot] = None
         return slot
 
-    def _share(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
-        assert self._max_streams is not None
+    def _share(self, host: _Host, now: float, since: float) -> Slot | None:
         for slot in list(host.shared):
-            streams = host.streams = self._max_streams(slot.connection) or host.streams
+            streams = host.streams = slot.connection.max_streams() or host.streams
             spent = slot.set_aside or slot.expires_at <= now
             if streams == 1 or spent or not slot.connection.is_available():
                 del host.shared[slot]
@@ -172,7 +163,7 @@ class PoolState(Generic[C]):
                 return slot
         return None
 
-    def _reuse(self, host: _Host[C], now: float, since: float) -> Slot[C] | None:
+    def _reuse(self, host: _Host, now: float, since: float) -> Slot | None:
         # The most recent: it is the least likely to have been closed by the server.
         while host.idle and (slot := next(reversed(host.idle))).last_ok >= since:
             if slot.expires_at > now and slot.connection.is_available():
@@ -181,7 +172,7 @@ class PoolState(Generic[C]):
             self._drop(slot)
         return None
 
-    def _open(self, host: _Host[C], now: float) -> Slot[C] | None:
+    def _open(self, host: _Host, now: float) -> Slot | None:
         limits = self._limits
         if host.open >= limits.max_per_host:
             if not (host.aside or host.idle):
@@ -192,13 +183,13 @@ class PoolState(Generic[C]):
                 return None
             self._drop(next(iter(self._idle)))
         # Up to a tenth early, so that connections opened together are not replaced together.
-        slot = Slot(host, host.create(), now, now + limits.max_age * random.uniform(0.9, 1))
-        self._hosts[host.key] = host
+        age = limits.max_age * random.uniform(0.9, 1)
+        slot = Slot(host, self._create(host.key), now, now + age)
         self._slots.add(slot)
         host.open += 1
         return slot
 
-    def _drop(self, slot: Slot[C]) -> None:
+    def _drop(self, slot: Slot) -> None:
         self._slots.remove(slot)
         self._idle.pop(slot, None)
         slot.host.idle.pop(slot, None)
@@ -206,8 +197,3 @@ class PoolState(Generic[C]):
         slot.host.shared.pop(slot, None)
         slot.host.open -= 1
         self.to_close.append(slot.connection)
-        self._forget_if_unused(slot.host)
-
-    def _forget_if_unused(self, host: _Host[C]) -> None:
-        if not (host.open or host.queue) and self._hosts.get(host.key) is host:
-            del self._hosts[host.key]

@@ -7,18 +7,12 @@ is ready. If the protocol is HTTP/2 we take the socket over, and otherwise httpc
 import asyncio
 import copy
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpcore2
 
 from onbudget.client.current import enter
-
-if TYPE_CHECKING:
-    from onbudget.client.httpx.http2.connections import AsyncConnection, SyncConnection
-
-
-class NotProcessed(httpcore2.RemoteProtocolError):
-    """The server says that it did nothing with the request."""
+from onbudget.client.httpx.http2.connections import AsyncConnection, SyncConnection
 
 
 class _Http2Chosen(Exception):
@@ -26,7 +20,7 @@ class _Http2Chosen(Exception):
 
 
 class _Negotiation:
-    _http2: "AsyncConnection | SyncConnection | None" = None
+    _http2: AsyncConnection | SyncConnection | None = None
 
     def __init__(self, opener: Any, *, cleartext: bool) -> None:
         """`cleartext` means that the user knows that the server speaks HTTP/2 without TLS."""
@@ -34,14 +28,15 @@ class _Negotiation:
         self._begun = self._http1 = False
 
     def is_idle(self) -> bool:
-        if self._http2 is None:
-            return bool(self._opener.is_idle())
-        return not self._http2.session.streams
+        return not self._http2.streams if self._http2 else self._opener.is_idle()
 
     def is_available(self) -> bool:
-        if self._http2 is None:
-            return bool(self._opener.is_available())
-        return self._http2.session.available
+        return self._http2.available if self._http2 else self._opener.is_available()
+
+    def _begin(self, request: httpcore2.Request, trace: object) -> httpcore2.Request:
+        self._begun, traced = True, copy.copy(request)
+        traced.extensions = {**request.extensions, "trace": trace}
+        return traced
 
     def _observe(self, event: str, info: dict[str, Any]) -> None:
         if self._cleartext and event == "connection.connect_tcp.complete":
@@ -54,21 +49,10 @@ class _Negotiation:
             self._http1 = info["request"].method != b"CONNECT"  # CONNECT goes to a proxy.
 
 
-def timeout_of(request: httpcore2.Request, step: str) -> float | None:
-    timeout: float | None = request.extensions.get("timeout", {}).get(step)
-    return timeout
-
-
-def _traced(request: httpcore2.Request, trace: object) -> httpcore2.Request:
-    traced = copy.copy(request)
-    traced.extensions = {**request.extensions, "trace": trace}
-    return traced
-
-
 class AsyncNegotiation(_Negotiation):
     """The first request opens the connection. The others wait to see if they can share it."""
 
-    _http2: "AsyncConnection | None"
+    _http2: AsyncConnection | None
     _opener: httpcore2.AsyncConnectionInterface
 
     def __init__(self, opener: Any, *, cleartext: bool) -> None:
@@ -78,7 +62,7 @@ class AsyncNegotiation(_Negotiation):
 
     def max_streams(self) -> int | None:
         if self._http2 is not None:
-            return self._http2.session.max_streams
+            return self._http2.max_streams
         return 1 if self._http1 else None
 
     async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
@@ -95,8 +79,6 @@ class AsyncNegotiation(_Negotiation):
         return await (self._http2 or self._opener).handle_async_request(request)
 
     async def _open(self, request: httpcore2.Request) -> httpcore2.Response:
-        from onbudget.client.httpx.http2.connections import AsyncConnection
-
         async def trace(event: str, info: dict[str, Any]) -> None:
             if users_trace := request.extensions.get("trace"):
                 await users_trace(event, info)
@@ -104,9 +86,8 @@ class AsyncNegotiation(_Negotiation):
             if self._http1:
                 self._negotiated.set()
 
-        self._begun = True
         try:
-            return await self._opener.handle_async_request(_traced(request, trace))
+            return await self._opener.handle_async_request(self._begin(request, trace))
         except _Http2Chosen as taken:
             self._http2 = AsyncConnection(taken.args[0], self._negotiated)
             weakref.finalize(self, self._http2.abandon)
@@ -123,21 +104,18 @@ class AsyncNegotiation(_Negotiation):
 
 
 class SyncNegotiation(_Negotiation):
-    _http2: "SyncConnection | None"
+    _http2: SyncConnection | None
     _opener: httpcore2.ConnectionInterface
 
     def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
-        from onbudget.client.httpx.http2.connections import SyncConnection
-
         def trace(event: str, info: dict[str, Any]) -> None:
             if users_trace := request.extensions.get("trace"):
                 users_trace(event, info)
             self._observe(event, info)
 
         if not self._begun:
-            self._begun = True
             try:
-                return self._opener.handle_request(_traced(request, trace))
+                return self._opener.handle_request(self._begin(request, trace))
             except _Http2Chosen as taken:
                 self._http2 = SyncConnection(taken.args[0])
         return (self._http2 or self._opener).handle_request(request)
