@@ -4,8 +4,7 @@ import pytest
 
 from onbudget import ConfigError
 from onbudget.config.settings import RequestSettings
-from onbudget.middleware.callers import Callers
-from onbudget.middleware.proxies import ProxyHeaders
+from onbudget.middleware.callers import Callers, ProxyHeaders
 
 TCP, UNIX = ("127.0.0.1", 80), ("/run/app.sock", None)
 

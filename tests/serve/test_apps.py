@@ -10,7 +10,7 @@ from starlette.endpoints import HTTPEndpoint
 from starlette.responses import PlainTextResponse
 
 from onbudget import ConfigError
-from onbudget.serve.apps import adapt
+from onbudget.serve.worker import adapt
 
 HELLO = PlainTextResponse("hello")
 
@@ -69,7 +69,7 @@ APPS = {
 
 
 def options(factory=False):
-    return SimpleNamespace(target="shop:app", factory=factory, threads=None)
+    return SimpleNamespace(app="shop:app", factory=factory, threads=None)
 
 
 @pytest.mark.parametrize("shape", APPS)

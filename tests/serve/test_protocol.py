@@ -7,7 +7,7 @@ import uvicorn
 
 from onbudget.config.settings import ServerSettings
 from onbudget.serve.connection import Connection
-from onbudget.serve.state import WorkerState
+from onbudget.serve.cycle import WorkerState
 from tests.serve.wire import request
 from tests.serve.wire_app import read
 
@@ -24,7 +24,7 @@ class Client(asyncio.Transport):
         self.writes, self.closed, self.state = [], asyncio.Event(), WorkerState()
         self.state.date_line = b"date: today"
         config = uvicorn.Config(app, interface="asgi3", ws="none", log_config=None)
-        self._connection = Connection(config, self.state, {}, LIMITS, False)
+        self._connection = Connection((config, self.state, {}), LIMITS, False)
         self._connection.connection_made(self)
         self._clock = asyncio.get_running_loop().time
         self._start = self._clock()

@@ -1,34 +1,27 @@
 """`onbudget serve`"""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from onbudget.errors import ConfigError
 from onbudget.serve import MAX_WORKERS
 
-if TYPE_CHECKING:
-    from onbudget.serve.config import Options, ServeConfig
-
 EXAMPLE = "Example: onbudget serve orders:app --port 8080 --workers 4"
 
 Level = Literal["critical", "error", "warning", "info", "debug", "trace"]
-
-
-def _panel(title: str) -> Any:
-    return partial(typer.Option, rich_help_panel=title)
-
-
-_app, _address, _workers, _reload = map(_panel, ("App", "Address", "Workers", "Development"))
+_app, _address, _workers, _reload = (
+    partial(typer.Option, rich_help_panel=title)
+    for title in ("App", "Address", "Workers", "Development")
+)
 
 
 def serve(
+    context: typer.Context,
     app: Annotated[str, typer.Argument(metavar="MODULE:APP", help="An ASGI or WSGI app.")],
     factory: Annotated[bool, _app("--factory", help="APP returns the app.")] = False,
     app_dir: Annotated[str, _app(help="The folder to import MODULE from.")] = ".",
@@ -82,8 +75,8 @@ def serve(
 ) -> None:
     """Run an app under onbudget.toml, with no change to its code."""
     from onbudget.config.loading import DEFAULT_FILE
-    from onbudget.serve.address import bind
-    from onbudget.serve.config import Options
+    from onbudget.serve.config import Options, read_config
+    from onbudget.serve.listener import bind
     from onbudget.serve.log_setup import set_up_logging
     from onbudget.serve.private import check_uvicorn
     from onbudget.serve.supervisor import Supervisor
@@ -98,28 +91,8 @@ def serve(
         raise ConfigError(f"--app-dir {app_dir} is not a folder.")
     if not root_path.isascii():
         raise ConfigError(f"--root-path {root_path} must be in ASCII.")
-    options = Options(
-        target=app,
-        factory=factory,
-        app_dir=app_dir,
-        root_path=root_path,
-        certfile=ssl_certfile,
-        keyfile=ssl_keyfile,
-        log_level=log_level,
-        log_config=log_config,
-        threads=threads,
-        backlog=backlog,
-        max_requests=limit_max_requests,
-        max_requests_jitter=limit_max_requests_jitter,
-    )
-
-    def read() -> "ServeConfig":
-        nonlocal config
-        if config is None and os.path.exists(DEFAULT_FILE):
-            config = Path(DEFAULT_FILE)  # If the file is deleted later, its limits must stay.
-        return _read(options, config, env_file, 1 if reload else workers, forwarded_allow_ips)
-
-    loaded, changes = read(), None
+    options = Options(**{field.name: context.params[field.name] for field in fields(Options)})
+    loaded, changes = read_config(options), None
     check_uvicorn()
     with bind(host, port, uds, fd) as sock:
         set_up_logging(loaded)
@@ -129,66 +102,4 @@ def serve(
             settings = [Path(file) for file in (config or DEFAULT_FILE, env_file) if file]
             folders = reload_dir or [".", app_dir]
             next(changes := watch(folders, reload_include or (), reload_exclude or (), settings))
-        raise typer.Exit(Supervisor(loaded, read, sock, changes).run())
-
-
-def _read(
-    options: "Options",
-    config: Path | None,
-    env_file: Path | None,
-    workers: int | None,
-    forwarded_allow_ips: str | None,
-) -> "ServeConfig":
-    """Read the files, at the start and for each reload. A flag overrides a variable."""
-    from onbudget.config.loading import load_if_present
-    from onbudget.serve.config import ServeConfig
-
-    options = options.with_files()
-    with _variables_from(env_file) as added:
-        settings = load_if_present(config)
-        workers = workers or _web_concurrency()
-        source = "--forwarded-allow-ips"
-        if forwarded_allow_ips is None:
-            forwarded_allow_ips = os.environ.get(source := "FORWARDED_ALLOW_IPS")
-    server, proxies = settings.server, None
-    if forwarded_allow_ips is not None:
-        proxies = tuple(forwarded_allow_ips.replace(",", " ").split())
-        try:
-            server = replace(server, trusted_proxies=proxies)
-        except ConfigError as error:
-            raise ConfigError(str(error).replace("trusted_proxies", source)) from None
-    return ServeConfig(
-        options=options,
-        server=server,
-        routes=settings.routes,
-        workers=workers,
-        forwarded_allow_ips=proxies,
-        environment=added,
-    )
-
-
-def _web_concurrency() -> int:
-    text = os.environ.get("WEB_CONCURRENCY", "").strip() or "1"
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_WORKERS):
-        raise ConfigError(f"WEB_CONCURRENCY = {text!r:.60} must be a number, 1 to {MAX_WORKERS}.")
-    return int(text)
-
-
-@contextmanager
-def _variables_from(file: Path | None) -> Iterator[dict[str, str]]:
-    """Set the file's variables only inside this block, so that a reload can change them."""
-    before = set(os.environ)
-    try:
-        if file is not None:
-            from dotenv import load_dotenv
-
-            try:
-                with file.open(encoding="utf-8-sig") as stream:
-                    load_dotenv(stream=stream)
-            except (OSError, ValueError) as error:
-                cause = getattr(error, "strerror", error)
-                raise ConfigError(f"Cannot read --env-file {file}: {cause}.") from None
-        yield {name: os.environ[name] for name in os.environ.keys() - before}
-    finally:
-        for name in os.environ.keys() - before:
-            del os.environ[name]
+        raise typer.Exit(Supervisor(loaded, sock, changes).run())

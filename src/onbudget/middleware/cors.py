@@ -9,7 +9,7 @@ import contextvars
 import sys
 from collections.abc import Awaitable, Iterable
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Router
@@ -39,15 +39,11 @@ _ANY_PATH = "/"
 _Key: TypeAlias = tuple[bytes, str]
 
 
-class _Entry(NamedTuple):
-    headers: list[HeaderField]
-    at: float
-
-
 class Cors:
     def __init__(self, app: App) -> None:
         self._app = app
-        self._cache: dict[_Key, _Entry] = {}
+        self._cache: dict[_Key, tuple[list[HeaderField], float]] = {}
+        """The CORS headers of a response, and when we saw them."""
         self._preflights: dict[_Key, asyncio.Task[None]] = {}
         self._handled: set[tuple[str | None, str]] = set()
         """The routes and first segments where a preflight has reached a handler."""
@@ -83,31 +79,24 @@ class Cors:
     async def headers_for(self, scope: Scope) -> list[HeaderField]:
         if (key := _key(scope)) is None:
             return []
-        entry = self._cache.get(key)
-        stale = entry is None or clock()() - entry.at > MAX_AGE
+        stale = key not in self._cache or clock()() - self._cache[key][1] > MAX_AGE
         may_ask = stale and key not in self._preflights and len(self._preflights) < MAX_PREFLIGHTS
         if may_ask and (app := self._preflight_target) is not None:
-            task = asyncio.create_task(
-                self._preflight(app, key, scope), context=contextvars.Context()
-            )
-            task.add_done_callback(lambda _: self._preflights.pop(key, None))
-            self._preflights[key] = task
-        if entry is None and key in self._preflights:
+            asking = self._preflight(app, key, scope)
+            self._preflights[key] = asyncio.create_task(asking, context=contextvars.Context())
+            self._preflights[key].add_done_callback(lambda _: self._preflights.pop(key, None))
+        if key not in self._cache and key in self._preflights:
             await asyncio.wait([self._preflights[key]], timeout=PREFLIGHT_WAIT)
-        entry = self._cache.get(key) or self._cache.get((key[0], _ANY_PATH))
-        return (
-            [*entry.headers, _EXPOSE_RETRY_HINTS, (b"vary", b"Origin")]
-            if entry and entry.headers
-            else []
-        )
+        headers, _ = self._cache.get(key) or self._cache.get((key[0], _ANY_PATH), ([], 0.0))
+        return [*headers, _EXPOSE_RETRY_HINTS, (b"vary", b"Origin")] if headers else []
 
     def _remember(self, key: _Key, headers: Iterable[HeaderField]) -> None:
         kept = [(name.lower(), value) for name, value in headers if name.lower() in _KEPT]
-        entry = _Entry(kept if _ORIGIN in dict(kept) else [], clock()())
-        for each in (key, (key[0], _ANY_PATH)) if entry.headers else (key,):
+        kept, now = kept if _ORIGIN in dict(kept) else [], clock()()
+        for each in (key, (key[0], _ANY_PATH)) if kept else (key,):
             if self._cache.pop(each, None) is None and len(self._cache) >= MAX_ENTRIES:
                 del self._cache[next(iter(self._cache))]
-            self._cache[each] = entry
+            self._cache[each] = kept, now
 
     async def _preflight(self, app: App, key: _Key, scope: Scope) -> None:
         preflight = {name: scope[name] for name in _COPIED_FROM_SCOPE if name in scope}

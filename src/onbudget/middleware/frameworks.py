@@ -1,11 +1,13 @@
-"""Find the parts of the app inside the middleware, through its public attributes.
+"""Inspect an app: find its parts by its public attributes, and its interface by its arguments.
 
 Nothing here imports a framework that the app has not imported.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from starlette.routing import Host, Mount, Route, Router
 
@@ -86,3 +88,47 @@ def merges_slashes(app: Any) -> bool:
 
 def _is_django(part: object) -> bool:
     return is_a(part, "django.core.handlers.asgi", "ASGIHandler")
+
+
+def interface_of(app: Any) -> Literal["asgi3", "asgi2", "wsgi"] | None:
+    """`None` for anything else, such as a function that makes an app."""
+    if not callable(app):
+        return None
+    if is_async(app):
+        return "asgi3" if takes(app, 3) else None
+    if takes_anything(app):
+        return "asgi3"
+    if takes(app, 1) and not takes(app, 0):
+        return "asgi2"
+    return "wsgi" if takes(app, 2) else "asgi3" if takes(app, 3) else None
+
+
+def takes_anything(app: Any) -> bool:
+    """A plain function that passes on whatever it gets does not show what it wraps."""
+    return takes(app, 0) and takes(app, 32) and not is_async(app)
+
+
+def takes(app: Any, arguments: int) -> bool:
+    if not callable(app):
+        return False
+    try:
+        inspect.signature(_called(app)).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # It is built in, and has no signature.
+        return arguments == 3
+    return True
+
+
+def _called(app: Any) -> Any:
+    if inspect.isroutine(app) or inspect.isclass(app) or isinstance(app, partial):
+        return app
+    return app.__call__  # It may be an attribute of the instance, as in Sentry's middleware.
+
+
+def is_async(app: Any) -> bool:
+    while isinstance(app, partial):
+        app = app.func
+    if inspect.isclass(app):
+        return hasattr(app, "__await__")
+    return inspect.iscoroutinefunction(app) or inspect.iscoroutinefunction(_called(app))

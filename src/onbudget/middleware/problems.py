@@ -1,4 +1,4 @@
-"""Our own error responses, in the format of RFC 9457."""
+"""Our own responses: errors in the format of RFC 9457, and the answers to probes."""
 
 import json
 import logging
@@ -10,9 +10,12 @@ from http import HTTPStatus
 from onbudget.http.paths import fold_ids
 from onbudget.middleware.asgi import HeaderField, Scope, Send
 from onbudget.middleware.context import CONTEXT
-from onbudget.middleware.templates import route_template
+from onbudget.middleware.paths import route_template
 from onbudget.telemetry import logs
 
+READINESS = "/readyz"
+PROBES = ("/livez", READINESS)
+"""Liveness and readiness. No limit applies to them."""
 DO_NOT_RETRY: HeaderField = (b"x-should-retry", b"false")
 
 
@@ -57,11 +60,8 @@ async def send_problem(
         if scope["type"] == "http":
             headers = [*headers, *await context.cors.headers_for(scope)]
     body = problem_body(status, reason, detail)
-    head = [
-        (b"content-type", b"application/problem+json"),
-        (b"content-length", b"%d" % len(body)),
-        *headers,
-    ]
+    head = [(b"content-type", b"application/problem+json"), (b"content-length", b"%d" % len(body))]
+    head += headers
     if retry_after is None and status in (429, 503):
         retry_after = 1.0
     if retry_after is not None:
@@ -78,3 +78,12 @@ async def send_problem(
             return
     await send({"type": f"{kind}.start", "status": status, "headers": head})
     await send({"type": f"{kind}.body", "body": body})
+
+
+async def answer_probe(scope: Scope, send: Send, *, draining: bool = False) -> None:
+    if draining:
+        await send_problem(scope, send, 503, "draining", "The server is shutting down.")
+        return
+    headers = [(b"content-type", b"text/plain"), (b"content-length", b"3")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": b"ok\n"})

@@ -18,11 +18,10 @@ from onbudget.middleware.budget.layer import BudgetLayer
 from onbudget.middleware.callers import Callers
 from onbudget.middleware.context import CONTEXT, RequestContext
 from onbudget.middleware.cors import Cors
-from onbudget.middleware.frameworks import is_a, is_starlette, layers
+from onbudget.middleware.frameworks import interface_of, is_a, is_starlette, layers
 from onbudget.middleware.idempotency.layer import IdempotencyLayer
-from onbudget.middleware.interfaces import interface_of
 from onbudget.middleware.paths import Paths
-from onbudget.middleware.probes import PROBES, answer_probe
+from onbudget.middleware.problems import PROBES, answer_probe
 from onbudget.middleware.ratelimit.layer import RateLimitLayer, has_rate_limit
 from onbudget.middleware.shedding.layer import SheddingLayer
 from onbudget.middleware.telemetry import METRICS_PATH, TelemetryLayer, answer_scrape

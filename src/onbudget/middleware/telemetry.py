@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from onbudget.config.settings import RequestSettings
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.context import CONTEXT, RequestContext
-from onbudget.middleware.double_counting import AppInstrumentation
+from onbudget.middleware.idempotency.layer import REPLAYED
+from onbudget.middleware.paths import route_template
 from onbudget.middleware.problems import send_problem
 from onbudget.middleware.storage.folders import make_private
 from onbudget.middleware.storage.setting import store_root
 from onbudget.middleware.storage.sharing import Shared, announce
-from onbudget.middleware.templates import route_template
 from onbudget.telemetry import instrumentations, logs, metrics, propagation
 from onbudget.telemetry.instrumentations import FASTAPI_RECORD, has_provider, tracer_provider
 
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
     from onbudget.telemetry.prometheus import WorkerMetrics
 
 METRICS_PATH = "/metrics"
-_INSTRUMENTATION = "onbudget.instrumentation"
+_INNER_ANSWERS = "onbudget.inner_answers"
+"""An inner middleware of ours has seen more of the request. It adds its `app_counts` here."""
+_AFTER_THE_APP_BEGAN = (None, "deadline", "dependency_failed", "dependency_unavailable")
+"""Every other reason for a refusal keeps the request from the app."""
 
 access_log = logging.getLogger("onbudget.access")
 _worker_metrics: "WorkerMetrics | OSError | None" = None
@@ -44,19 +47,20 @@ class TelemetryLayer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._settings.metrics:
             _open_metrics(scope, self._settings)
-        began, status, seconds = time.monotonic(), 499, None
-        outer: AppInstrumentation | None = scope.get(_INSTRUMENTATION)
+        began, status, seconds, replayed = time.monotonic(), 499, None, False
+        outer, inner = scope.get(_INNER_ANSWERS), list[bool]()
+        scope[_INNER_ANSWERS] = inner
         inside_fastapi = FASTAPI_RECORD in scope
         in_span = has_provider() and propagation.in_a_request_span()
-        scope[_INSTRUMENTATION] = app_side = AppInstrumentation(inside_fastapi, in_span)
         if in_span:
             receive, send = _in_this_context(receive, send)
 
         async def record_and_send(message: Message) -> None:
-            nonlocal status, seconds
+            nonlocal status, seconds, replayed
             if message["type"] == "http.response.start":
-                status = message["status"]
-                app_side.record_response(message)
+                status, headers = message["status"], message.get("headers")
+                # Compared by identity, because the app may pass on this header from a dependency.
+                replayed = isinstance(headers, list) and any(each is REPLAYED for each in headers)
                 if not inside_fastapi:
                     instrumentations.correct_fastapis_status(scope, status)
             elif not message.get("more_body"):  # A write or a background task may keep running.
@@ -71,12 +75,12 @@ class TelemetryLayer:
             status = 500 if status == 499 else status
             raise
         finally:
-            scope[_INSTRUMENTATION] = outer
+            scope[_INNER_ANSWERS] = outer
+            app_counts = _app_counts(scope, inside_fastapi, in_span, replayed, inner)
             if outer is None:
-                seconds = seconds or time.monotonic() - began
-                self._report(scope, status, seconds, app_side.counts_request(scope))
+                self._report(scope, status, seconds or time.monotonic() - began, app_counts)
             else:
-                outer.inner_result = app_side.counts_request(scope)
+                outer.append(app_counts)
 
     def _report(self, scope: Scope, status: int, seconds: float, app_counts: bool) -> None:
         context: RequestContext = scope[CONTEXT]
@@ -99,6 +103,25 @@ class TelemetryLayer:
             line = {"time": round(time.time(), 3), "method": method, "path": scope["path"]}
             line |= {"status": status, "latency_ms": round(seconds * 1000, 3)}
             access_log.info("%s", json.dumps(line | {"reason": context.refusal}))
+
+
+def _app_counts(
+    scope: Scope, in_fastapi: bool, in_span: bool, replayed: bool, inner_answers: list[bool]
+) -> bool:
+    """Whether the app's OpenTelemetry instrumentation counts the request. If so, we do not."""
+    meters = instrumentations.server_meters()
+    by_fastapi, by_others = "fastapi" in meters, bool(meters - {"fastapi"})
+    if (in_fastapi and by_fastapi) or (in_span and by_others):
+        return True  # It is outside us, so it sees our refusals too.
+    if inner_answers:
+        return inner_answers[-1]
+    context: RequestContext = scope[CONTEXT]
+    if context.budget is None or replayed or context.refusal not in _AFTER_THE_APP_BEGAN:
+        return False
+    if "opentelemetry.instrumentation.django" in meters and context.budget.status is None:
+        return False  # Django's counts only responses, and a cancelled view has none.
+    # FastAPI may be only one of the apps that are mounted. It leaves this key on its requests.
+    return by_others or (by_fastapi and "fastapi_middleware_astack" in scope)
 
 
 def _in_this_context(receive: Receive, send: Send) -> tuple[Receive, Send]:

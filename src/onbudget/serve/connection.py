@@ -3,12 +3,11 @@
 import asyncio
 import contextvars
 import math
-
-import uvicorn
+from collections.abc import Sequence
+from typing import Any
 
 from onbudget.config.settings import ServerSettings
 from onbudget.serve.framing import Framing
-from onbudget.serve.state import WorkerState
 from onbudget.serve.transport import MAX_LINGER, SLICE
 
 MIN_BODY_RATE = 1024
@@ -21,15 +20,8 @@ class Connection(Framing):
     `reused` is true for a connection that another worker passed on between two requests.
     """
 
-    def __init__(
-        self,
-        config: uvicorn.Config,
-        state: WorkerState,
-        app_state: dict[str, object],
-        settings: ServerSettings,
-        reused: bool,
-    ) -> None:
-        super().__init__(config, state, app_state)
+    def __init__(self, for_uvicorn: Sequence[Any], settings: ServerSettings, reused: bool) -> None:
+        super().__init__(*for_uvicorn)
         self._settings, self._reused = settings, reused
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from enum import IntEnum
 from multiprocessing.connection import Connection as Pipe
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from onbudget.middleware.storage.sharing import Shared
 from onbudget.telemetry.logs import logger
@@ -41,17 +41,12 @@ class Control:
         self._stop_began = math.inf
         self._request: ReplaceRequest | None = None
         self.command = Command.SERVE
-        self.retired = False  # This worker stops, but the server does not.
         self.stop_timeout = 0.0
         threading.Thread(target=self._run, name="onbudget-control", daemon=True).start()
 
     @property
     def stopping(self) -> bool:
         return self.command >= Command.DRAIN
-
-    @property
-    def draining(self) -> bool:
-        return self.stopping and not self.retired
 
     def apply(self, command: Command) -> None:
         self.command = max(self.command, command)
@@ -80,17 +75,14 @@ class Control:
             except (EOFError, OSError):  # The supervisor was killed.
                 self.apply(Command.STOP)
                 time.sleep(_POLL_INTERVAL)
-        _exit("The time to stop is over" if self.stop_timeout else "The app has not started")
+        with suppress(RuntimeError):  # Log from a thread: the hung code may hold a log's lock.
+            thread = threading.Thread(target=self._log_exit, daemon=True)
+            thread.start()
+            thread.join(_LOG_TIMEOUT)
+        os._exit(0)
 
-
-def _exit(why: str) -> NoReturn:
-    def log() -> None:
+    def _log_exit(self) -> None:
+        why = "The time to stop is over" if self.stop_timeout else "The app has not started"
         logger.warning("%s, so the worker exits without Python's clean-up, such as atexit.", why)
         with suppress(Exception):
             sys.stdout.flush()
-
-    with suppress(RuntimeError):  # Log from a thread, because the hung code may hold a log's lock.
-        thread = threading.Thread(target=log, daemon=True)
-        thread.start()
-        thread.join(_LOG_TIMEOUT)
-    os._exit(0)

@@ -4,12 +4,16 @@ import asyncio
 import logging
 import math
 import re
+import time
 from collections.abc import Callable
+from email.utils import formatdate
 from functools import lru_cache
 from http.client import responses
 
+from uvicorn.server import ServerState
+
+from onbudget.http.semantics import READS
 from onbudget.middleware.asgi import App, Message, Scope, is_event_stream
-from onbudget.serve.state import WorkerState
 from onbudget.serve.transport import SLICE, Transport
 
 _logger = logging.getLogger("uvicorn.error")  # Logging set-ups expect an app's errors here.
@@ -22,6 +26,18 @@ def _header_name(name: bytes) -> bytes:
     if re.search(rb'[\x00-\x20\x7f"(),:;<=>@\[\\\]{}]', name):
         raise RuntimeError(f"The response has a header with the invalid name {name!r}.")
     return name.lower()
+
+
+class WorkerState(ServerState):
+    """What all the connections of a worker share."""
+
+    keep_alive = True
+
+    def keep_date_current(self) -> None:
+        date = formatdate(usegmt=True).encode()
+        self.date_line = b"date: " + date
+        self.default_headers = [(b"date", date)]  # uvicorn's WebSockets use this.
+        asyncio.get_running_loop().call_later(1.01 - time.time() % 1, self.keep_date_current)
 
 
 class RequestCycle:
@@ -41,8 +57,9 @@ class RequestCycle:
         self._bytes_left: float = 0  # It is infinite for a response with no length.
 
     @property
-    def sends_events(self) -> bool:
-        return not self.response_complete and is_event_stream(self._content_type)
+    def is_stream(self) -> bool:
+        is_open_read = self.method in READS and not self.response_complete
+        return is_open_read and is_event_stream(self._content_type)
 
     def wake(self) -> None:
         if self._changed is not None:

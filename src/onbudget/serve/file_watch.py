@@ -1,6 +1,7 @@
 """Find changed files for `--reload`. The patterns mean the same as in uvicorn."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,8 +24,9 @@ def watch(
         if not Path(folder).is_dir():
             raise ConfigError(f"Cannot watch {folder} for --reload: it is not a folder.")
     roots, ignored = {Path(f).resolve() for f in folders} | _folders(include), _folders(exclude)
-    includes = _file_patterns({"*.py", *include} - {*exclude})
-    excludes = _file_patterns({*_DEFAULT_EXCLUDES.difference(include), *exclude})
+    includes = [each for each in {"*.py", *include} - {*exclude} if not Path(each).is_dir()]
+    excludes = _DEFAULT_EXCLUDES.difference(include).union(exclude)
+    excludes = {each for each in excludes if not Path(each).is_dir()}
 
     def is_watched(path: Path) -> bool:
         matches = [pattern for pattern in includes if path.match(pattern)]
@@ -37,10 +39,6 @@ def watch(
         before, versions = versions, {file: _version(file) for file in settings}
         changed = {file for file in settings if versions[file] != before[file]}
         yield changed.union(filter(is_watched, (Path(name) for _, name in changes)))
-
-
-def _file_patterns(patterns: Iterable[str]) -> list[str]:
-    return [pattern for pattern in patterns if not Path(pattern).is_dir()]
 
 
 def _folders(patterns: Iterable[str]) -> set[Path]:
@@ -56,8 +54,7 @@ def _folders(patterns: Iterable[str]) -> set[Path]:
 
 
 def _version(file: Path) -> tuple[int, ...]:
-    try:
+    with suppress(OSError):
         status = file.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_mtime_ns, status.st_size
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return ()

@@ -16,8 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from onbudget.middleware.asgi import HeaderField, header
 from onbudget.middleware.problems import problem_body
-from onbudget.serve.cycle import RequestCycle
-from onbudget.serve.state import WorkerState
+from onbudget.serve.cycle import RequestCycle, WorkerState
 from onbudget.serve.transport import Transport
 from onbudget.telemetry import logs
 

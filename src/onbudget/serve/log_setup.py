@@ -16,30 +16,30 @@ from onbudget.serve.config import ServeConfig
 from onbudget.telemetry.logs import logger
 
 _TRACE = 5  # uvicorn's level below DEBUG.
+_access, _server = logging.getLogger("onbudget.access"), logging.getLogger("uvicorn.error")
+_uvicorn = logging.getLogger("uvicorn")
 _app_modules: set[str] = set()  # What the last configuration imported from `--app-dir`.
 
 
 def set_up_logging(config: ServeConfig) -> None:
     """Set up our loggers and uvicorn's. The root logger belongs to the app."""
-    access, server = logging.getLogger("onbudget.access"), logging.getLogger("uvicorn.error")
-    options, parent = config.options, logging.getLogger("uvicorn")
-    for each in (logger, access, server, parent):
+    options = config.options
+    for each in (logger, _access, _server, _uvicorn):
         each.handlers.clear()  # The supervisor runs this again after SIGHUP.
     try:
         if options.log_config is not None:
             with _app_environment(config):
-                _load(options.log_config, options.files[options.log_config])
+                _load(options.log_config, config.files[options.log_config])
     finally:
-        _add_defaults(access, server)
+        _add_defaults()
     if options.log_config is None:
-        parent.setLevel(logging.INFO)  # Apps log there, and uvicorn itself does not.
+        _uvicorn.setLevel(logging.INFO)  # Apps log there, and uvicorn itself does not.
+        _server.setLevel(logging.WARNING)
     if options.log_level is not None:
         level = logging.getLevelNamesMapping().get(options.log_level.upper(), _TRACE)
-        for each in (logger, access, server, logging.getLogger("uvicorn.asgi")):
+        for each in (logger, _access, _server, logging.getLogger("uvicorn.asgi")):
             each.setLevel(level)
-    elif options.log_config is None:
-        server.setLevel(logging.WARNING)
-    server.addFilter(_without_query)
+    _server.addFilter(_without_query)
 
 
 @contextmanager
@@ -84,24 +84,23 @@ def _load(path: str, content: bytes) -> None:
         raise ConfigError(f"Cannot use {path} as --log-config: {error}{cause}") from None
 
 
-def _add_defaults(access: logging.Logger, server: logging.Logger) -> None:
+def _add_defaults() -> None:
     """A file that was written for uvicorn does not name our loggers, and may disable them."""
     for name, each in logging.root.manager.loggerDict.items():
         if name.partition(".")[0] in ("onbudget", "uvicorn") and isinstance(each, logging.Logger):
             each.disabled = False
-    parent = logging.getLogger("uvicorn")
-    if not server.hasHandlers():
+    if not _server.hasHandlers():
         handler = logging.StreamHandler()
         layout = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
         handler.setFormatter(logging.Formatter(layout))
         handler.addFilter(lambda record: not logging.root.handlers)
-        parent.addHandler(handler)
+        _uvicorn.addHandler(handler)
     if not logger.hasHandlers():
-        logger.handlers = [*(server.handlers or parent.handlers)]
-    if not access.handlers:
-        access.addHandler(logging.StreamHandler(sys.stdout))
-        access.propagate = False
-    for each in (logger, access):
+        logger.handlers = [*(_server.handlers or _uvicorn.handlers)]
+    if not _access.handlers:
+        _access.addHandler(logging.StreamHandler(sys.stdout))
+        _access.propagate = False
+    for each in (logger, _access):
         each.setLevel(each.level or logging.INFO)
 
 

@@ -16,10 +16,6 @@ from onbudget.private_names import require
 OLDEST_UVICORN = (0, 26)
 """Older versions leave `root_path` out of the path of a WebSocket."""
 
-_SERVER = "server_state started should_exit handle_exit"
-_STATE = "connections tasks total_requests default_headers"
-_LIFESPAN = "startup shutdown should_exit state"
-_FLOW = "read_paused pause_reading resume_reading write_paused drain"
 _PROTOCOL = """app connections cycle expect_100_continue flow headers loop parser pipeline root_path
     scope server_state transport ws_protocol_class on_message_begin on_url on_header
     handle_websocket_upgrade _get_upgrade"""
@@ -48,13 +44,14 @@ async def _sample_objects(uvicorn: Any) -> list[tuple[object, str]]:
     """Most of the names are instance attributes, so the check needs one object of each class."""
     http = import_module("uvicorn.protocols.http.httptools_impl")
     config = uvicorn.Config(lambda scope: None, ws="none", log_config=None, workers=1)
-    server = uvicorn.Server(config)
     state = import_module("uvicorn.server").ServerState()
+    lifespan = import_module("uvicorn.lifespan.on").LifespanOn(config)
+    flow = import_module("uvicorn.protocols.http.flow_control").FlowControl(None)
     return [
         (import_module("uvicorn.importer"), "import_from_string ImportFromStringError"),
-        (server, _SERVER),
-        (state, _STATE),
-        (import_module("uvicorn.lifespan.on").LifespanOn(config), _LIFESPAN),
-        (import_module("uvicorn.protocols.http.flow_control").FlowControl(None), _FLOW),
+        (uvicorn.Server(config), "server_state started should_exit handle_exit"),
+        (state, "connections tasks total_requests default_headers"),
+        (lifespan, "startup shutdown should_exit state"),
+        (flow, "read_paused pause_reading resume_reading write_paused drain"),
         (http.HttpToolsProtocol(config, state, {}), _PROTOCOL),
     ]

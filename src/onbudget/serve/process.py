@@ -7,21 +7,25 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection as Pipe
 
 from onbudget.errors import ConfigError
+from onbudget.middleware.ratelimit.shared_buckets import holding_table
 from onbudget.middleware.storage import sharing
 from onbudget.serve import signals
-from onbudget.serve.config import CLEANUP_TIME, RETIRE_TIMEOUT, ServeConfig, Sockets
+from onbudget.serve.config import CLEANUP_TIME, RETIRE_TIMEOUT, ServeConfig
 from onbudget.serve.control import SERVING, Command, Control, ReplaceRequest
+from onbudget.serve.listener import Sockets
 from onbudget.serve.log_setup import set_up_logging
 from onbudget.serve.private import check_uvicorn
-from onbudget.serve.shared_state import SharedState
 from onbudget.telemetry.logs import logger
 
 CANNOT_START = 2
+shared_files = ExitStack()
+"""The supervisor keeps rate limits and metrics open, so they do not end with the last worker."""
 
 
 class WorkerProcess:
@@ -54,7 +58,8 @@ class WorkerProcess:
         if self.process.pid is not None and self.process.is_alive():
             os.kill(self.process.pid, number)
 
-    def read_reports(self, shared_state: SharedState) -> None:
+    def poll(self) -> None:
+        """Read the worker's reports, and kill it if it is overdue."""
         try:
             while not self.pipe.closed and self.pipe.poll():
                 if (report := self.pipe.recv()) == SERVING:
@@ -62,19 +67,31 @@ class WorkerProcess:
                     if self.command is not Command.SERVE:  # It may now have requests to finish.
                         self._kill_at += self.config.stop_timeout
                 elif isinstance(report, sharing.Shared):
-                    shared_state.keep(report)
+                    try:
+                        _keep_open(report)
+                    except OSError as error:
+                        message = "The %s may be reset when a worker ends: %s."
+                        logger.warning(message, report.kind, error)
                 else:
                     self.replace_request = report
                     logger.warning("Replacing worker %s: %s.", self.process.pid, report.reason)
         except (EOFError, OSError):
             self.pipe.close()
-
-    def kill_if_overdue(self) -> None:
-        """A worker ends itself in time, unless it is frozen or native code holds the GIL."""
+        # A worker ends itself in time, unless it is frozen or native code holds the GIL.
         if time.monotonic() > self._kill_at:
             self._kill_at = math.inf
             logger.error("Worker %s did not stop in time, and is killed.", self.process.pid)
             self.process.kill()
+
+
+@cache
+def _keep_open(shared: sharing.Shared) -> None:
+    if shared.kind == "limits":
+        shared_files.enter_context(holding_table(shared.path))
+    else:
+        from onbudget.telemetry.prometheus import holding_counts
+
+        shared_files.enter_context(holding_counts(shared.path))
 
 
 def _main(config: ServeConfig, sockets: Sockets, pipe: Pipe) -> None:
@@ -112,6 +129,6 @@ def _prepare_process(config: ServeConfig, sockets: Sockets, pipe: Pipe) -> None:
         sys.stdin = open(0, closefd=False)  # noqa: SIM115 - for debuggers
     if sys.platform != "win32":
         time.tzset()
-        for fd in (pipe.fileno(), *(sock.fileno() for sock in sockets.all())):
+        for fd in (pipe.fileno(), *(sock.fileno() for sock in (sockets.listening, *sockets.queue))):
             os.set_inheritable(fd, False)
         os.register_at_fork(after_in_child=sockets.close)  # A fork must not keep the port open.

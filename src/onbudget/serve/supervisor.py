@@ -10,19 +10,18 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from onbudget.errors import ConfigError
 from onbudget.serve import MAX_WORKERS, signals
-from onbudget.serve.config import ServeConfig, Sockets
-from onbudget.serve.connection_queue import ConnectionQueue
+from onbudget.serve.config import ServeConfig, read_config
 from onbudget.serve.control import Command
+from onbudget.serve.listener import Sockets
 from onbudget.serve.log_setup import set_up_logging
-from onbudget.serve.process import CANNOT_START, WorkerProcess
-from onbudget.serve.shared_state import SharedState
+from onbudget.serve.process import CANNOT_START, WorkerProcess, shared_files
 from onbudget.telemetry.logs import logger
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.5, 10.0
@@ -36,23 +35,18 @@ _POLL_INTERVAL = 0.1
 
 
 class Supervisor:
-    """`read` reads the settings again. Under `--reload`, `changes` yields the changed files."""
+    """Under `--reload`, `changes` yields the changed files."""
 
     def __init__(
-        self,
-        config: ServeConfig,
-        read: Callable[[], ServeConfig],
-        sock: socket.socket,
-        changes: Iterator[set[Path]] | None,
+        self, config: ServeConfig, sock: socket.socket, changes: Iterator[set[Path]] | None
     ) -> None:
-        self._read, self._changes = read, changes
+        self._changes = changes
         self._latest = self._last_good = config  # A worker has started with the last good one.
         self._count = config.workers
-        queue = None
-        if sys.platform != "win32" and config.options.certfile is None:  # TLS state cannot move.
-            queue = ConnectionQueue(*socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
+        # The state of a TLS connection cannot move to another worker.
+        has_queue = sys.platform != "win32" and config.options.ssl_certfile is None
+        queue = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM) if has_queue else ()
         self._sockets = Sockets(sock, queue)
-        self._shared_state = SharedState()
         self._workers: list[WorkerProcess] = []
         self._initial: list[WorkerProcess] = []
         self._signals: deque[int] = deque()
@@ -85,7 +79,7 @@ class Supervisor:
         finally:
             signal.set_wakeup_fd(-1)
             self._stop(Command.STOP)
-            self._shared_state.close()
+            shared_files.close()
         return self._status
 
     def _step(self) -> None:
@@ -140,14 +134,18 @@ class Supervisor:
 
     def _reload(self) -> None:
         try:
-            config = self._read()
+            config = read_config(self._latest.options)
             set_up_logging(config)
         except ConfigError as error:
             with suppress(ConfigError):  # Loading a bad --log-config closes the old handlers.
                 set_up_logging(self._latest)
             logger.error("The workers keep their old settings. %s", error)
             return
-        self._stop_starting()
+        # A worker that hangs at start-up must not delay the release that fixes it.
+        for worker in self._told_to(Command.SERVE):
+            self._check(worker)
+            if not worker.has_served and worker not in self._initial:
+                worker.send(Command.STOP)
         if config.workers != self._latest.workers:
             self._count = config.workers
         self._latest, self._backoff, self._next_start = config, FIRST_BACKOFF, 0.0
@@ -157,17 +155,9 @@ class Supervisor:
             for worker in self._workers:
                 worker.send(Command.STOP)
 
-    def _stop_starting(self) -> None:
-        """A worker that hangs at start-up must not delay the release that fixes it."""
-        for worker in self._active():
-            self._check(worker)
-            if not worker.has_served and worker not in self._initial:
-                worker.send(Command.STOP)
-
     def _check(self, worker: WorkerProcess) -> None:
         alive, was_starting = worker.process.is_alive(), not worker.has_served
-        worker.read_reports(self._shared_state)
-        worker.kill_if_overdue()
+        worker.poll()
         pid, age = worker.process.pid, time.monotonic() - worker.start_time
         if not alive:
             self._workers.remove(worker)
@@ -178,18 +168,16 @@ class Supervisor:
             self._start_timeout = max(self._start_timeout, 10 * age)
             if worker.config is self._latest:
                 self._last_good, self._backoff = self._latest, FIRST_BACKOFF
+        # We cannot know how long the first start takes, or a start in a debugger.
+        can_time_out = worker not in self._initial and self._changes is None
         if worker.has_served and not alive:
             logger.warning("Worker %s ended with status %s.", pid, worker.process.exitcode)
             self._next_start = time.monotonic() + _POLL_INTERVAL
         elif not alive:
             self._failed_to_start(worker, f"Worker {pid} could not start.")
-        elif not worker.has_served and age > self._start_timeout and self._can_time_out(worker):
+        elif not worker.has_served and age > self._start_timeout and can_time_out:
             worker.send(Command.STOP)
             self._failed_to_start(worker, f"Worker {pid} has not started after {age:.0f} s.")
-
-    def _can_time_out(self, worker: WorkerProcess) -> bool:
-        """We cannot know how long the first start takes, or a start in a debugger."""
-        return worker not in self._initial and self._changes is None
 
     def _failed_to_start(self, worker: WorkerProcess, what: str) -> None:
         if self._changes is not None:
@@ -203,11 +191,11 @@ class Supervisor:
             self._next_start = time.monotonic() + self._backoff
             self._backoff = min(2 * self._backoff, MAX_BACKOFF)
 
-    def _active(self) -> list[WorkerProcess]:
-        return [worker for worker in self._workers if worker.command is Command.SERVE]
+    def _told_to(self, command: Command) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.command is command]
 
     def _serving(self) -> list[WorkerProcess]:
-        return [worker for worker in self._active() if worker.has_served]
+        return [worker for worker in self._told_to(Command.SERVE) if worker.has_served]
 
     def _retire_surplus(self) -> None:
         """Retire workers that asked for it first, then those with old settings, then the oldest."""
@@ -216,12 +204,9 @@ class Supervisor:
         for worker in serving[: -self._count]:
             worker.send(Command.RETIRE)
             self._next_replacement = time.monotonic() + OVERLAP
-        for worker in self._retiring()[: -2 * self._retiring_limit()]:
+        for worker in self._told_to(Command.RETIRE)[: -2 * self._retiring_limit()]:
             logger.warning("Too many old workers remain. Stopping worker %s.", worker.process.pid)
             worker.send(Command.STOP)
-
-    def _retiring(self) -> list[WorkerProcess]:
-        return [worker for worker in self._workers if worker.command is Command.RETIRE]
 
     def _retiring_limit(self) -> int:
         """With this many old workers, only urgent replacements start. Twice as many is the most."""
@@ -229,18 +214,18 @@ class Supervisor:
 
     def _needs_replacement(self, worker: WorkerProcess) -> bool:
         request = worker.replace_request
-        has_room = len(self._retiring()) < self._retiring_limit()
+        has_room = len(self._told_to(Command.RETIRE)) < self._retiring_limit()
         return request is not None and (request.urgent or has_room)
 
     def _start_missing(self) -> None:
         """A missing worker is started with settings that are known to work."""
-        present = self._active() if self._changes is None else self._workers
+        present = self._told_to(Command.SERVE) if self._changes is None else self._workers
         for _ in range(self._count - len(present)):
             self._start(self._last_good)
 
     def _start_replacement(self) -> None:
         serving = self._serving()
-        if len(serving) < len(self._active()):
+        if len(serving) < len(self._told_to(Command.SERVE)):
             return
         if len(serving) < len(self._workers) and time.monotonic() < self._next_replacement:
             return
@@ -259,8 +244,7 @@ class Supervisor:
 
 
 def _has_terminal() -> bool:
-    try:
+    with suppress(OSError):
         os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
+        return True
+    return False

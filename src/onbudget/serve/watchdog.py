@@ -4,8 +4,9 @@ import asyncio
 import math
 import os
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
 
 from anyio.to_thread import current_default_thread_limiter
 
@@ -13,70 +14,83 @@ from onbudget.config.settings import RequestSettings
 from onbudget.deadlines.scope import request_deadline
 from onbudget.deadlines.timers import clock
 from onbudget.middleware.budget.budget import unanswered
-from onbudget.serve.thread_pool import Saturation, ThreadPool
-from onbudget.serve.wsgi.bridge import Bridge
 
-T = TypeVar("T")
+
+@dataclass
+class Saturation:
+    """The state of a pool that has no free thread."""
+
+    size: int
+    jobs: frozenset[object]  # It changes whenever a job ends or makes progress.
+    had_queue: bool
+    since: float = field(default_factory=lambda: clock()())
+
+    def is_hung(self, timeout: float) -> bool:
+        """Judge the pool as a whole, because a request may have many jobs, or end before them."""
+        if clock()() < self.since + timeout:
+            return False
+        # Any of these requests may hold a thread, and its route may have a longer budget or none.
+        older = [request for request, arrived in unanswered.items() if arrived <= self.since]
+        # Quiet streams and long background tasks do no harm until other work has to wait.
+        harmful = self.had_queue or len(older) >= self.size
+        return harmful and all(request.overdue for request in older)
+
+
+class ThreadPool(ThreadPoolExecutor):
+    def __init__(self, size: int, name: str) -> None:
+        super().__init__(size, name)
+        self._size = size
+        self._watched: dict[Future[Any], Callable[[], int]] = {}
+
+    def watch(self, job: Future[Any], progress: Callable[[], int] = lambda: 0) -> None:
+        """Only watched jobs count towards saturation."""
+        self._watched[job] = progress
+        job.add_done_callback(self._watched.pop)
+
+    def saturation(self) -> Saturation | None:
+        if len(jobs := self._watched.copy()) < self._size:
+            return None
+        running = frozenset((job, progress()) for job, progress in jobs.items() if job.running())
+        if len(running) < self._size:
+            return None
+        return Saturation(self._size, running, had_queue=len(jobs) > self._size)
 
 
 class Watchdog:
     """Create it on the event loop before the app's lifespan, so the app can change the sizes."""
 
-    def __init__(self, app: object, threads: int | None) -> None:
+    def __init__(self, threads: int | None, wsgi_pool: ThreadPool | None) -> None:
         # Name look-ups use this pool too, so it is never smaller than asyncio would make it.
         size = max(threads or 0, min(32, (os.cpu_count() or 1) + 4))
         default = _DefaultExecutor(size, "asyncio")
         asyncio.get_running_loop().set_default_executor(default)
         if threads is not None:
             current_default_thread_limiter().total_tokens = threads
-        self._pools = [
-            _PoolCheck("threads of asyncio's default executor", default.saturation),
-            _PoolCheck("threads for sync handlers", _AnyioPool().saturation),
-        ]
-        if isinstance(app, Bridge):
-            self._pools.append(_PoolCheck("WSGI threads", app.threads.saturation))
+        self._pools = {
+            "threads of asyncio's default executor": default.saturation,
+            "threads for sync handlers": _AnyioPool().saturation,
+        }
+        if wsgi_pool is not None:
+            self._pools["WSGI threads"] = wsgi_pool.saturation
+        self._last_seen: dict[str, Saturation | None] = {}
 
     def check(self, settings: RequestSettings) -> str | None:
         """Return the name of a pool whose threads all hang. Call it several times a second."""
         budget = settings.budget if settings.budget < math.inf else RequestSettings().budget
-        for each in self._pools:
-            if pool := each.check(timeout=budget + settings.overrun):
-                return pool
+        for name, saturation in self._pools.items():
+            before = self._last_seen.get(name)
+            now = self._last_seen[name] = saturation()
+            if now and before and now.jobs == before.jobs:
+                now.since, now.had_queue = before.since, now.had_queue or before.had_queue
+                if now.is_hung(timeout=budget + settings.overrun):
+                    return f"all {now.size} {name}"
         return None
-
-
-class _PoolCheck:
-    """Checks a pool as a whole, because a request may have many jobs, or end before its job."""
-
-    def __init__(self, name: str, saturation: Callable[[], Saturation | None]) -> None:
-        self._name, self._saturation, self._clock = name, saturation, clock()
-        self._jobs: frozenset[object] | None = None
-        self._since = 0.0
-        self._had_queue = False
-
-    def check(self, timeout: float) -> str | None:
-        if (saturation := self._saturation()) is None:
-            self._jobs = None
-            return None
-        now = self._clock()
-        if saturation.jobs != self._jobs:
-            self._jobs, self._since, self._had_queue = saturation.jobs, now, False
-        self._had_queue |= saturation.has_queue
-        if now < self._since + timeout:
-            return None
-        # Any of these requests may hold a thread, and its route may have a longer budget or none.
-        older = [request for request, arrived in unanswered.items() if arrived <= self._since]
-        if not all(request.overdue for request in older):
-            return None
-        # Quiet streams and long background tasks do no harm until other work has to wait.
-        harmful = self._had_queue or len(older) >= saturation.size
-        return f"all {saturation.size} {self._name}" if harmful else None
 
 
 class _DefaultExecutor(ThreadPool):
     """A job that no request started may be meant to run forever, so it is not watched."""
 
-    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         job = super().submit(work, *args, **kwargs)
         if request_deadline():
             self.watch(job)
@@ -87,8 +101,7 @@ class _AnyioPool:
     """Some versions of anyio identify a job by its task, which is the same for all the chunks of a
     stream. So we queue a task of our own. When it gets a thread, we know that a job has ended."""
 
-    def __init__(self) -> None:
-        self._queued: asyncio.Task[None] | None = None
+    _queued: asyncio.Task[None] | None = None
 
     def saturation(self) -> Saturation | None:
         if (limiter := current_default_thread_limiter()).available_tokens > 0:
@@ -97,7 +110,7 @@ class _AnyioPool:
             self._queued = asyncio.create_task(self._wait_for_thread())
         state = limiter.statistics()
         jobs = frozenset([*state.borrowers, self._queued])
-        return Saturation(int(state.total_tokens), jobs, has_queue=state.tasks_waiting > 1)
+        return Saturation(int(state.total_tokens), jobs, had_queue=state.tasks_waiting > 1)
 
     async def _wait_for_thread(self) -> None:
         async with current_default_thread_limiter():

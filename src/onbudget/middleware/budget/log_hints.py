@@ -7,7 +7,7 @@ from onbudget.errors import Error, causes
 from onbudget.http.paths import fold_ids
 from onbudget.middleware.asgi import Scope
 from onbudget.middleware.context import CONTEXT
-from onbudget.middleware.templates import route_template
+from onbudget.middleware.paths import route_template
 
 _NEARLY_OVER = 0.01
 """A call gives up a moment before its deadline, when no attempt fits any more."""

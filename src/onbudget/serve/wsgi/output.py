@@ -4,16 +4,11 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from types import TracebackType
-from typing import Any, TypeAlias
+from typing import Any
 
 from onbudget.deadlines.scope import remaining
-from onbudget.middleware.asgi import Receive, Send
-from onbudget.serve.wsgi.buffers import Buffer, BufferPool
-from onbudget.serve.wsgi.head import ResponseHead
-from onbudget.serve.wsgi.input import ClientDisconnected, Input
-
-ExcInfo: TypeAlias = tuple[type[BaseException], BaseException, TracebackType | None]
+from onbudget.middleware.asgi import Message, Receive, Send, is_event_stream
+from onbudget.serve.wsgi.buffers import Buffer, BufferPool, ClientDisconnected, Input
 
 WINDOW = 2**20
 """How many bytes a thread may get ahead of the client before it must buffer them or wait."""
@@ -22,6 +17,28 @@ _CHUNK_COST = 128
 _BATCH = 64 * 1024
 _DROP_INPUT_AFTER = 100
 """If an app sends this many chunks without reading more of the request body, we discard it."""
+_SET_BY_SERVER = (b"date", b"transfer-encoding")
+
+
+class ResponseHead:
+    def __init__(self, status: str, headers: list[tuple[str, str]]) -> None:
+        code, fields = int(status[:3]), []
+        bodiless = code in (204, 304)
+        self.length = 0 if bodiless else None
+        self.is_event_stream = False
+        for text_name, text in headers:
+            name = text_name.strip().lower().encode("latin-1")
+            value = text.strip().encode("latin-1")
+            if name == b"content-length":
+                if bodiless and value != b"0":  # uvicorn would require a body of that length.
+                    continue
+                self.length = int(value)
+            elif name == b"content-type":
+                self.is_event_stream = is_event_stream(value)
+            elif name in _SET_BY_SERVER:
+                continue
+            fields.append((name, value))
+        self.message: Message = {"type": "http.response.start", "status": code, "headers": fields}
 
 
 class Output:
@@ -63,7 +80,7 @@ class Output:
                 response.close()
 
     def _start_response(
-        self, status: str, headers: list[tuple[str, str]], exc_info: ExcInfo | None = None
+        self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
     ) -> Callable[[bytes], None]:
         with self._head_lock:
             if exc_info and self._committed:
@@ -140,11 +157,9 @@ class Output:
 
     def close(self) -> None:
         self._stop_thread()
-        self._sender.cancel()
-        if self._commit_timer is not None:
-            self._commit_timer.cancel()
-        if self._disconnect_task is not None:
-            self._disconnect_task.cancel()
+        for pending in (self._sender, self._commit_timer, self._disconnect_task):
+            if pending is not None:
+                pending.cancel()
         if self._buffer is not None:
             self._buffer.close()
 
@@ -176,9 +191,7 @@ class Output:
 
     async def _send_all(self) -> None:
         try:
-            while not (self._committed or self._thread_done):
-                await self._wait_for_change()
-            if self._committed and self._head is not None:
+            if await self._wait_until(lambda: self._committed) and self._head is not None:
                 await self._send(self._head.message)
                 await self._send_body()
         finally:
@@ -186,10 +199,7 @@ class Output:
 
     async def _send_body(self) -> None:
         sent = reads = 0
-        while self._pending() or self._body_done or not self._thread_done:
-            if not (self._pending() or self._body_done):
-                await self._wait_for_change()
-                continue
+        while await self._wait_until(lambda: self._pending() or self._body_done):
             if self._buffer is None or self._buffer.drained:
                 chunk = self._batch()
             else:
@@ -207,9 +217,12 @@ class Output:
             if self._pending():  # `send` never yields once the client has disconnected.
                 await asyncio.sleep(0)
 
-    async def _wait_for_change(self) -> None:
-        await self._changed.wait()
-        self._changed.clear()
+    async def _wait_until(self, ready: Callable[[], bool]) -> bool:
+        """Return False if the thread ends first."""
+        while not (is_ready := ready()) and not self._thread_done:
+            await self._changed.wait()
+            self._changed.clear()
+        return is_ready
 
     def _watch_for_disconnect(self, sent: int) -> None:
         """Only `receive` reports a disconnect, and it returns any unread body first."""
