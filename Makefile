@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := $(VENV)-lowest
 
-.PHONY: demo test check format bench clean
+.PHONY: demo test test-lowest check format bench clean
 
 demo: $(VENV)/.product
 	$(BIN)/onbudget demo
@@ -10,6 +11,10 @@ demo: $(VENV)/.product
 # The tests mostly wait on sockets, so there are more workers than cores.
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# The quick tests, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/pytest -n 3 --dist worksteal @tests/quick.txt $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,7 +30,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) $(LOWEST) dist
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -39,4 +44,12 @@ $(VENV)/.dev: $(VENV)/.product
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --group bench
+	touch $@
+
+$(LOWEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	grep -oE '"[a-z0-9-]+>=[0-9][0-9a-z.]*' pyproject.toml | sed 's/"//; s/>=/==/' > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/pip install --quiet --upgrade 'pip>=25.1'
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/bounds.txt \
+		--group quick --editable '.[aiohttp,redis,report,requests]'
 	touch $@

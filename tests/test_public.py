@@ -1,9 +1,11 @@
+import graphlib
 import inspect
 import subprocess
 import sys
 import tomllib
 import typing
 
+import grimp
 import pytest
 from typer.testing import CliRunner
 
@@ -111,3 +113,11 @@ def test_every_type_that_users_get_can_be_imported_from_a_public_module():
     }
     assert {onbudget.Limit, config.ServerSettings, planner.Objective, testing.Drill} <= set(found)
     assert [place for each, place in found.items() if each not in public.values()] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and under `TYPE_CHECKING` count too."""
+    graph = grimp.build_graph("onbudget", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(imports) > 100
+    graphlib.TopologicalSorter(imports).prepare()  # Its CycleError lists the circle.

@@ -27,7 +27,7 @@ def test_patterns_are_accepted_and_matched_as_in_starlette(monkeypatch):
         else:
             table = RouteTable({key: RouteSettings()})
             matched = [path for path in paths if table.match("GET", path).name]
-            assert matched == list(filter(pattern.match, paths)), key
+            assert matched == list(filter(pattern.fullmatch, paths)), key
 
 
 def test_the_documented_patterns_do_not_load_starlette():
