@@ -162,13 +162,14 @@ def test_under_serve(serve, name):
         assert [client.get(path).status_code for path in paths] == [200, 429, 504]
         if name == "django_asgi":  # Django itself cancels the view of a caller that leaves.
             with socket.create_connection(("127.0.0.1", server.port)) as caller:
-                caller.sendall(b"GET /endless HTTP/1.1\r\nHost: shop\r\n\r\n")
+                head = f"Host: shop\r\ntraceparent: {TRACED['traceparent']}\r\n\r\n"
+                caller.sendall(f"GET /endless HTTP/1.1\r\n{head}".encode())
                 # If the caller leaves before this, Django may let the view run to its end.
                 server.says("The view of endless has started")
             paths += ("/endless",)
 
         def report():
-            found = client.get("/report").json()
+            found = client.get("/report").raise_for_status().json()
             return sum(found["counts"].values()) >= len(paths) and found
 
         found = eventually(report)
