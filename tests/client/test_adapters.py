@@ -30,6 +30,22 @@ async def test_aiohttp_streams_an_event_stream_by_default(peer):
         assert await response.content.readline() == b"data: 1\n"
 
 
+@pytest.mark.parametrize("size", [5, 1_000_000])
+@pytest.mark.parametrize("first", [0, 2])
+async def test_aiohttps_body_is_read_once_and_not_after_release(peer, size, first):
+    body = b"abcde" * (size // 5)
+    url = peer(reply(body=body)).url
+    async with ClientSession() as session:
+        async with session.get(url) as response:
+            assert await response.content.read(first) == body[:first]
+            assert await response.read() == body[first:]
+            assert (response.content.at_eof(), await response.content.read()) == (True, b"")
+        async with session.get(url) as response:
+            pass
+        with pytest.raises(aiohttp.ClientConnectionError):
+            await response.read()
+
+
 async def test_aiohttp_closes_surplus_idle_connections(peer):
     server = peer(reply(after=0.05))
     async with ClientSession(pool=Pool(max_idle=2)) as session:

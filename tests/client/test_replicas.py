@@ -146,7 +146,7 @@ async def test_a_whole_pool_of_connections_to_a_sick_address_is_left(connect, pe
 
 def test_an_address_that_failed_comes_last_for_a_while():
     known = replicas.Replicas()
-    known.unreachable("a", 0)
+    known.avoid("a", 0)
     assert (known.best_first("abc", 1), known.avoids_any(1)) == (["b", "c", "a"], True)
     assert (known.best_first("cab", 31), known.avoids_any(31)) == (["c", "a", "b"], False)
 

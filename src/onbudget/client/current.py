@@ -31,7 +31,7 @@ def note_address(address: str | None) -> None:
 
 def note_unreachable(address: str) -> None:
     if current := current_attempt.get():
-        current[0].dependency.replicas.unreachable(address, current[0].clock())
+        current[0].dependency.replicas.avoid(address, current[0].clock())
 
 
 def reusable_since() -> float:

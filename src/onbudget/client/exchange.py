@@ -5,17 +5,12 @@ import sys
 import time
 from abc import abstractmethod
 from collections.abc import MutableMapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Literal, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
-from onbudget.client.redirects import (
-    REDIRECTS,
-    Origin,
-    RedirectChain,
-    is_same_service,
-    split_origin,
-)
+from onbudget.client.state import ClientState
 from onbudget.deadlines.headers import DEADLINE_HEADER, write_deadline
 from onbudget.deadlines.timers import Clock
 from onbudget.errors import mark_status
@@ -25,6 +20,7 @@ from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.call import Call, Repeat
 from onbudget.retries.keys import new_key
 from onbudget.retries.operation import Operation
+from onbudget.retries.policy import Policy, fit_library_timeout
 from onbudget.retries.responses import classify_response
 from onbudget.telemetry.metrics import method_label
 from onbudget.telemetry.propagation import inject
@@ -33,6 +29,37 @@ T = TypeVar("T")
 
 Body: TypeAlias = Literal["bytes", "seekable", "once"]
 """When a request's body can be sent again: at any time, after the last attempt ends, or never."""
+
+Origin: TypeAlias = tuple[str, str]
+"""A scheme, and a host with its port if the URL has one."""
+
+REDIRECTS = (301, 302, 303, 307, 308)
+
+
+@dataclass(eq=False)
+class RedirectChain:
+    """The user's request and the redirects that follow it. Each is a call, within one total."""
+
+    client: ClientState
+    policy: Policy
+    streamed: bool
+    follows_redirects: bool
+    first_origin: Origin | None = None
+    started: float | None = None
+    auth: Any = None
+    """What the adapter needs to run the user's auth again."""
+    library_timeout: float = inf
+    keys: dict[tuple[str, str], str] | None = None
+    """Our key for each method and path. A write that auth sends again must keep its key."""
+
+    def fit_timeouts(self, longest: float, read: float | None) -> None:
+        """Keep our defaults from cutting the timeouts that the user gave to the HTTP library."""
+        self.policy = fit_library_timeout(self.policy, longest)
+        self.library_timeout = read or inf
+
+    def reads_body(self, status: int) -> bool:
+        """Whether the attempt includes the body. It does not if the user streams that."""
+        return not self.streamed or (self.follows_redirects and status in REDIRECTS)
 
 
 def seekable(file: Any) -> bool:
@@ -47,27 +74,21 @@ class Exchange(Operation[T]):
     status_attribute = "status_code"
 
     def __init__(
-        self,
-        chain: RedirectChain,
-        clock: Clock,
-        origin: Origin,
-        path: str,
-        has_key: bool,
-        body: Body,
+        self, chain: RedirectChain, clock: Clock, origin: Origin, path: str, keyed: bool, body: Body
     ) -> None:
-        """`has_key` means that the user has given the request an idempotency key."""
+        """`keyed` means that the user has given the request an idempotency key."""
         client, policy, method = chain.client, chain.policy, self.request.method
-        self.chain, self._origin, self.hooks = chain, origin, client.hooks
+        self.chain, self.origin, self.hooks = chain, origin, client.hooks
         self._users_error = sys.exception()
         if client.log is not None:
             self.listeners = (client.log.listener(),)
         # Another origin has not promised to support keys, and must not see our headers.
         first = chain.first_origin = chain.first_origin or origin
-        self._same_service = origin == first or is_same_service(first, origin)
-        self._keyed = has_key and self._same_service
+        self._same_service = origin == first or _is_same_service(first, origin)
+        self._keyed = keyed and self._same_service
         self._key: str | None = None
         repeat: Repeat = "always" if self._keyed or method in REPEATABLE else "unsent"
-        if policy.idempotency_keys and self._same_service and not has_key and method not in SAFE:
+        if policy.idempotency_keys and self._same_service and not keyed and method not in SAFE:
             keys = chain.keys = chain.keys or {}
             self._key = keys.get((method, path)) or new_key(method, str(self.request.url))
             keys[method, path], self._keyed = self._key, True
@@ -76,18 +97,10 @@ class Exchange(Operation[T]):
             repeat = "never"
         if policy.hedge and body != "bytes":
             policy = replace(policy, hedge=False)  # Two attempts cannot read one file at once.
-        self.call = Call(
-            policy,
-            client.origins.get(origin, policy),
-            clock,
-            repeat,
-            policy.header_limit,
-            0.0 if chain.started is None else clock() - chain.started,
-            (method, path),
-            chain.library_timeout,
-        )
-        if chain.started is None:
-            chain.started = self.call.started
+        dependency, target = client.origins.get(origin, policy), (method, path)
+        spent = 0.0 if chain.started is None else clock() - chain.started
+        self.call = Call(policy, dependency, clock, repeat, policy.header_limit, spent, target)
+        self.call.library_timeout, chain.started = chain.library_timeout, self.call.started - spent
 
     def adopt_key(self, key: str) -> None:
         """The user's code has put `key` on the first attempt, so later attempts get it too."""
@@ -136,18 +149,12 @@ class Exchange(Operation[T]):
 
     def subject(self, *, redacted: bool = False) -> str:
         method, path = self.call.target
-        return f"{method} {self._origin[1]}{fold_ids(path) if redacted else path}"
-
-    def is_write(self) -> bool:
-        return self.call.target[0] not in SAFE
+        return f"{method} {self.origin[1]}{fold_ids(path) if redacted else path}"
 
     def labels(self) -> dict[str, str | int]:
-        _, host, port = split_origin(self._origin)
+        _, host, port = _split_origin(self.origin)
         method = method_label(self.call.target[0])
         return {"http.request.method": method, "server.address": host, "server.port": port}
-
-    def scheme(self) -> str:
-        return self._origin[0]
 
     def annotate(self, error: Exception, call: Call) -> Exception:
         last = call.attempts[-1].failure
@@ -167,3 +174,14 @@ class Exchange(Operation[T]):
                 return True
             cause = cause.__cause__ or cause.__context__
         return False
+
+
+def _is_same_service(first: Origin, other: Origin) -> bool:
+    """Whether `other` is the origin that the user called, or the same host over https."""
+    old, new = _split_origin(first), _split_origin(other)
+    return old == new or (old[0], new[0], new[1]) == ("http", "https", old[1])
+
+
+def _split_origin(origin: Origin) -> tuple[str, str, int]:
+    scheme, server = origin[0], urlsplit(f"//{origin[1]}")
+    return scheme, server.hostname or "", server.port or (443 if scheme == "https" else 80)

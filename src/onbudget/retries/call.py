@@ -46,14 +46,12 @@ class Call:
         header_limit: float = math.inf,
         spent: float = 0.0,
         target: Target = ("", ""),
-        library_timeout: float = math.inf,
     ) -> None:
-        """`spent` is how much of the total the requests before a redirect have used.
-        `library_timeout` is how long the user told the HTTP library to wait for an answer."""
+        """`spent` is how much of the total the requests before a redirect have used."""
         self.policy, self.dependency, self.clock = policy, dependency, clock
-        self.repeat, self.header_limit = repeat, header_limit
-        self.target, self.library_timeout = target, library_timeout
+        self.repeat, self.header_limit, self.target = repeat, header_limit, target
         self.attempts: list[AttemptState] = []
+        self.library_timeout = math.inf  # How long the user told the HTTP library to wait.
         self.ended_by: Limit | None = None
         self.answered = self._no_retry = False
         self._polls = 0
@@ -110,14 +108,11 @@ class Call:
         return attempt
 
     def _admit(self, now: float) -> bool:
-        dependency, policy = self.dependency, self.policy
-        if policy.max_concurrency and len(dependency.in_flight) > policy.max_concurrency:
+        breaker, most = self.dependency.breaker, self.policy.max_concurrency
+        applies = breaker.open and self.policy.breaker
+        if most and len(self.dependency.in_flight) > most:
             self.ended_by = "concurrency"
-        elif (
-            dependency.breaker.open
-            and policy.breaker
-            and not dependency.breaker.try_acquire(now, self.target, self.longest_wait())
-        ):
+        elif applies and not breaker.try_acquire(now, self.target, self.longest_wait()):
             self.ended_by = "breaker"
         return self.ended_by is None
 
@@ -254,11 +249,8 @@ class Call:
             return "below"
         if self.ends - resume < SHORTEST_ATTEMPT - EPSILON:
             return self.ends_by
-        if (
-            breaker.open
-            and self.policy.breaker
-            and breaker.blocks(self.target, self.longest_wait())
-        ):
+        applies = breaker.open and self.policy.breaker
+        if applies and breaker.blocks(self.target, self.longest_wait()):
             return "breaker"
         quota = self.dependency.quota
         if earns < math.inf and not quota.allows_retry(now, requested and earns > 0):

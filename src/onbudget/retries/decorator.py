@@ -59,14 +59,15 @@ def retry(
         name = getattr(function, "__qualname__", type(function).__qualname__)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"@retry cannot repeat {name}: a generator has handed out its items.")
-        dependency, target = Dependency(name, policy), _Function(function, name, is_transient)
+        dependency = Dependency(name, policy)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            timers, operation = loop_timers(), _AsyncInvocation(target, hooks, args, kwargs)
+            operation = _AsyncInvocation(function, name, is_transient, hooks, args, kwargs)
+            timers = loop_timers()
             return await run_async(Call(policy, dependency, timers.clock), operation, timers)
 
         def call_sync(*args: Any, **kwargs: Any) -> Any:
-            operation = _SyncInvocation(target, hooks, args, kwargs)
+            operation = _SyncInvocation(function, name, is_transient, hooks, args, kwargs)
             return run_sync(Call(policy, dependency, time.monotonic), operation)
 
         if is_async(function):
@@ -87,22 +88,17 @@ def _predicate(on: object) -> Callable[[Exception], bool]:
     raise ConfigError(f"on = {on!r} must be an exception class, a tuple of them or a predicate.")
 
 
-@dataclass
-class _Function:
-    run: Callable[..., Any]
+@dataclass(eq=False)
+class _Invocation(Operation[Any]):
+    function: Callable[..., Any]
     name: str
     is_transient: Callable[[Exception], bool]
-
-
-class _Invocation(Operation[Any]):
-    def __init__(
-        self, function: _Function, hooks: Hooks, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self._function, self.hooks = function, hooks
-        self._args, self._kwargs = args, kwargs
+    hooks: Hooks
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     def subject(self, *, redacted: bool = False) -> str:
-        return f"{self._function.name}()"
+        return f"{self.name}()"
 
     def classify_result(self, result: Any, attempt: AttemptState) -> Failure | None:
         return _REJECTED if attempt.retry_if == "rejected" else None
@@ -112,7 +108,7 @@ class _Invocation(Operation[Any]):
         if isinstance(error, DeadlineExceeded) and attempt.left() <= 0:
             return Failure(type(error).__name__, timed_out=True)
         # Only the name, because the text of a database's error may hold a query or a password.
-        return Failure(type(error).__name__) if self._function.is_transient(error) else None
+        return Failure(type(error).__name__) if self.is_transient(error) else None
 
     def is_answer(self, error: Exception) -> bool:
         # Such as "no such row". The failure of a call inside the function is not an answer.
@@ -121,12 +117,12 @@ class _Invocation(Operation[Any]):
 
 class _AsyncInvocation(_Invocation, AsyncOperation[Any]):
     def send(self, attempt: AttemptState) -> Awaitable[Any]:
-        return self._function.run(*self._args, **self._kwargs)  # type: ignore[no-any-return]
+        return self.function(*self.args, **self.kwargs)  # type: ignore[no-any-return]
 
 
 class _SyncInvocation(_Invocation, SyncOperation[Any]):
     def send(self, attempt: AttemptState) -> Any:
-        result = self._function.run(*self._args, **self._kwargs)
+        result = self.function(*self.args, **self.kwargs)
         if inspect.iscoroutine(result):
             result.close()
             raise TypeError(

@@ -23,20 +23,7 @@ WAIT_FOR_LOSERS = 0.02
 _closing: set[asyncio.Task[None]] = set()
 
 
-async def run_hedged(
-    call: Call, operation: AsyncOperation[T], send: Send[T], report: Report | None
-) -> T:
-    race = _Race(call, operation, send, report)
-    try:
-        result = await race.run()
-        await race.clear(keep=result)
-    except BaseException:
-        await race.clear(keep=None)
-        raise
-    return result
-
-
-class _Race(Generic[T]):
+class Race(Generic[T]):
     def __init__(
         self, call: Call, operation: AsyncOperation[T], send: Send[T], report: Report | None
     ) -> None:
@@ -48,6 +35,15 @@ class _Race(Generic[T]):
         self._last = FailedAttempt()
 
     async def run(self) -> T:
+        try:
+            result = await self._first_answer()
+            await self._clear(keep=result)
+        except BaseException:
+            await self._clear(keep=None)
+            raise
+        return result
+
+    async def _first_answer(self) -> T:
         call = self._call
         while True:
             await self._launch(call.clock())
@@ -64,11 +60,8 @@ class _Race(Generic[T]):
             if not checks:
                 await asyncio.sleep(wait)
                 continue
-            await asyncio.wait(
-                self._running,
-                timeout=None if wait == math.inf else wait,
-                return_when=asyncio.FIRST_COMPLETED,
-            )
+            timeout = None if wait == math.inf else wait
+            await asyncio.wait(self._running, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             for task in [task for task in self._running if task.done()]:
                 if (failed := self._account_for(task)) is None:
                     return task.result()
@@ -139,7 +132,7 @@ class _Race(Generic[T]):
         for attempt in self._running.values():
             attempt.at = attempt.latest = end
 
-    async def clear(self, keep: object) -> None:
+    async def _clear(self, keep: object) -> None:
         """Cancel the losers, and close every result except the one that the caller gets."""
         for attempt in self._call.attempts:
             attempt.lift()

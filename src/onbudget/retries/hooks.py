@@ -17,7 +17,7 @@ CANNOT_AWAIT = "Sync code cannot await retry_if. Make it a plain function that r
 
 
 class Listener:
-    """Follows one call. The user's hook, spans, metrics and the attempt log are each one."""
+    """Follows one call. Spans, metrics and the attempt log are each one."""
 
     def on_attempt(self, attempt: Attempt) -> None:
         """An attempt has ended. Attempts that overlap may end in any order."""
@@ -42,14 +42,10 @@ class Hooks:
         if is_async(self.retry_if):
             raise ConfigError(CANNOT_AWAIT)
 
-
-class UserHook(Listener):
-    def __init__(self, hook: OnAttempt) -> None:
-        self._hook = hook
-
-    def on_attempt(self, attempt: Attempt) -> None:
+    def report(self, attempt: Attempt) -> None:
         try:
-            self._hook(attempt)
+            if self.on_attempt is not None:
+                self.on_attempt(attempt)
         except Exception as error:  # If we raised it, the caller would lose the result of a write.
             message = "on_attempt raised an error. The call is not affected."
             logs.throttled(

@@ -1,16 +1,32 @@
-"""What a runner needs from the function or request that it runs."""
+"""What a runner needs from the function or request that it runs, and the errors of a call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+from onbudget.deadlines.timers import EPSILON
+from onbudget.durations import format_duration
 from onbudget.errors import CircuitOpen, DeadlineExceeded, Error, PoolFull
+from onbudget.outcomes import Limit
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.call import Call
 from onbudget.retries.hooks import Hooks, Listener
-from onbudget.retries.messages import describe_failure
 
 T = TypeVar("T")
+
+_ENDINGS: dict[Limit, str] = {
+    "ladder": "ran out of its ladder of timeouts",
+    "headers": "got no response headers in time",
+    "attempts": "failed on its last attempt",
+    "quota": "failed, and the retry quota is empty",
+    "breaker": "was stopped by the circuit breaker: the dependency has been failing every call",
+    "concurrency": "was not sent: max_concurrency calls are in flight already",
+    "pool": "found no free connection in the pool",
+    "write": "failed, and a write that may have been sent is repeated only under a key",
+    "body": "failed, and its body cannot be sent again",
+    "told": "failed, and the dependency said not to retry",
+    "below": "failed, and a call inside it was retried already or is not safe to repeat",
+}
 
 
 class ErrorClasses(NamedTuple):
@@ -45,6 +61,8 @@ class Operation(ABC, Generic[T]):
     instrumentation: ClassVar[tuple[str, ...]] = ()
     """The modules of OpenTelemetry's instrumentation for its HTTP library."""
     hooks: Hooks
+    origin = ("", "")
+    """A request's scheme and host."""
     listeners: tuple[Listener, ...] = ()
     propagates_trace = False
     """Its attempts must carry the trace context. The call's report sets this."""
@@ -90,16 +108,9 @@ class Operation(ABC, Generic[T]):
         """Whether `renew` has work to do before a further attempt."""
         return False
 
-    def is_write(self) -> bool:
-        """Whether one attempt can change the answer that another gets."""
-        return False
-
     def labels(self) -> dict[str, str | int]:
         """OpenTelemetry's attributes for it. They have few values, so they can label a metric."""
         return {}
-
-    def scheme(self) -> str:
-        return ""
 
 
 class AsyncOperation(Operation[T]):
@@ -122,3 +133,24 @@ class SyncOperation(Operation[T]):
 
     def renew(self) -> None:
         """Get ready for a further attempt."""
+
+
+def describe_failure(call: Call, subject: str) -> str:
+    """Say which limit ended a call, and how each of its attempts failed."""
+    lines = [f"{subject} {_ending(call)}."]
+    for attempt in call.attempts:
+        reason = attempt.failure.reason if attempt.failure else "no failure"
+        if attempt.cut and attempt.ended + EPSILON >= call.ends:
+            reason += " (all that was left)"
+        lines.append(f"  attempt {attempt.number}: {reason}")
+    if len(lines) > 12:
+        lines[6:-5] = [f"  ... and {len(lines) - 11} more"]
+    return "\n".join(lines)
+
+
+def _ending(call: Call) -> str:
+    if call.ended_by == "budget" and call.limiting_scope is not None:
+        return f"ran out of its {format_duration(call.limiting_scope.budget)} budget"
+    if call.ended_by == "total":
+        return f"ran out of its total of {format_duration(call.policy.call_limit)}"
+    return _ENDINGS[call.ended_by or "attempts"]

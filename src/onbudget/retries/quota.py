@@ -26,9 +26,8 @@ class Quota:
 
     def allows_retry(self, now: float, requested: bool = False) -> bool:
         """A retry that the dependency asked for may overdraw, up to what a full quota allows."""
-        return self._balance >= 1 or self.balance(now) >= (
-            1 - (MAXIMUM - INITIAL) if requested else 1
-        )
+        lowest = INITIAL - MAXIMUM if requested else 0
+        return self._balance >= 1 or self.balance(now) >= lowest + 1
 
     def add(self, retries: float, now: float) -> None:
         """Earn `retries`, or spend them if the number is negative."""

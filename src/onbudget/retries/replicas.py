@@ -40,15 +40,12 @@ class Replicas:
         if failure.sent and attempt.status is None and not failure.timed_out:
             self.broken_at = max(self.broken_at, attempt.started)
         if attempt.address is not None:
-            self._avoid(attempt.address, now + (FAILED_FOR if failure.sent else UNREACHABLE_FOR))
+            self.avoid(attempt.address, now, FAILED_FOR if failure.sent else UNREACHABLE_FOR)
 
-    def unreachable(self, address: str, now: float) -> None:
-        self._avoid(address, now + UNREACHABLE_FOR)
-
-    def _avoid(self, address: str, until: float) -> None:
+    def avoid(self, address: str, now: float, seconds: float = UNREACHABLE_FOR) -> None:
         if len(self._avoid_until) >= MAX_ADDRESSES:
             self._avoid_until = {}
-        self._avoid_until[address] = until
+        self._avoid_until[address] = now + seconds
 
     def best_first(
         self, found: Iterable[T], now: float, address: Callable[[T], str] = str

@@ -2,25 +2,19 @@
 
 import logging
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from onbudget.retries.attempt import AttemptState
 from onbudget.retries.call import Call
-from onbudget.retries.hooks import UserHook
-from onbudget.retries.messages import describe_failure
-from onbudget.retries.operation import Operation
+from onbudget.retries.operation import Operation, describe_failure
 from onbudget.telemetry import instrumentations, logs, metrics
 from onbudget.telemetry.instrumentations import has_provider, tracer_provider
-
-R = TypeVar("R")
 
 
 def start_report(call: Call, operation: Operation[Any]) -> "Report | None":
     """`None` if nobody listens, so that such a call builds no records."""
-    if operation.listeners or operation.hooks.on_attempt is not None or metrics.sinks:
-        return Report(call, operation)
-    if "opentelemetry" in sys.modules and has_provider():
+    listens = operation.listeners or operation.hooks.on_attempt is not None or metrics.sinks
+    if listens or ("opentelemetry" in sys.modules and has_provider()):
         return Report(call, operation)
     return None
 
@@ -29,27 +23,20 @@ class Report:
     def __init__(self, call: Call, operation: Operation[Any]) -> None:
         from onbudget.retries.telemetry import Metrics, Spans  # Most programs never need it.
 
-        self._call, self._listeners = call, list(operation.listeners)
+        self._call, self._hooks, self._listeners = call, operation.hooks, list(operation.listeners)
         self._reported: set[AttemptState] = set()
-        self._spans: Spans | None = None
+        self.spans: Spans | None = None
         suppressed = bool(operation.instrumentation) and instrumentations.is_suppressed()
-        provider, replaced = (
-            tracer_provider(),
-            instrumentations.is_replaced(operation.instrumentation),
-        )
+        provider = tracer_provider()
+        replaced = instrumentations.is_replaced(operation.instrumentation)
         operation.propagates_trace = bool(provider) or replaced
+        # The app's dashboards may rely on what the instrumentation that we replace would send.
+        old_names = replaced and instrumentations.uses_old_conventions()
         if provider and not suppressed:
-            self._spans = Spans(provider, call, operation)
-            self._listeners.append(self._spans)
+            self.spans = Spans(provider, call, operation, old_names)
+            self._listeners.append(self.spans)
         if metrics.wanted():
-            self._listeners.append(Metrics(operation, export=not suppressed))
-        if operation.hooks.on_attempt is not None:
-            self._listeners.append(UserHook(operation.hooks.on_attempt))
-
-    def traced(
-        self, send: Callable[[AttemptState], R], *, blocking: bool
-    ) -> Callable[[AttemptState], R]:
-        return send if self._spans is None else self._spans.around(send, blocking=blocking)
+            self._listeners.append(Metrics(operation, old_names, export=not suppressed))
 
     def attempt_ended(self, attempt: AttemptState) -> None:
         if attempt not in self._reported:
@@ -57,6 +44,7 @@ class Report:
             record = self._call.record(attempt)
             for listener in self._listeners:
                 listener.on_attempt(record)
+            self._hooks.report(record)
 
     def call_ended(self) -> None:
         for attempt in self._call.attempts:

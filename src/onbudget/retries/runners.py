@@ -10,21 +10,13 @@ from onbudget.deadlines.cancel_scope import CancelScope
 from onbudget.deadlines.scope import current_deadline
 from onbudget.deadlines.timers import Timers
 from onbudget.errors import ConfigError
+from onbudget.retries import steps
 from onbudget.retries.attempt import AttemptState
 from onbudget.retries.call import SHORTEST_ATTEMPT, Call
-from onbudget.retries.health import tell_breaker
 from onbudget.retries.operation import AsyncOperation, Operation, SyncOperation
 from onbudget.retries.policy import Policy
 from onbudget.retries.reporting import Report, log_failure, start_report
-from onbudget.retries.steps import (
-    FailedAttempt,
-    give_up,
-    on_error,
-    on_result,
-    renew_until,
-    send_and_test_async,
-    send_and_test_sync,
-)
+from onbudget.retries.steps import FailedAttempt, give_up, on_error, on_result
 
 T = TypeVar("T")
 
@@ -52,14 +44,14 @@ class _AttemptTimeout(CancelScope):
 async def run_async(call: Call, operation: AsyncOperation[T], timers: Timers) -> T:
     send: Callable[[AttemptState], Awaitable[T]] = operation.send
     if operation.hooks.retry_if is not None:
-        send = partial(send_and_test_async, operation)
-    if report := start_report(call, operation):
-        send = report.traced(send, blocking=False)
+        send = partial(steps.send_and_test_async, operation)
+    if (report := start_report(call, operation)) and report.spans:
+        send = report.spans.around(send, blocking=False)
     try:
         if call.policy.hedge:
-            from onbudget.retries.hedging import run_hedged  # Most programs never need it.
+            from onbudget.retries.hedging import Race  # Most programs never need it.
 
-            return await run_hedged(call, operation, send, report)
+            return await Race(call, operation, send, report).run()
         timeout, now = _AttemptTimeout(timers.loop), call.started
         while attempt := call.begin(now):
             token = current_deadline.set(attempt)
@@ -93,7 +85,7 @@ async def run_async(call: Call, operation: AsyncOperation[T], timers: Timers) ->
                 report.attempt_ended(attempt)
             await asyncio.sleep(attempt.pause)
             if operation.needs_renewal():
-                await renew_until(operation, call.ends)
+                await steps.renew_until(operation, call.ends)
             now = call.clock()
         return give_up(call, operation, FailedAttempt())
     except asyncio.CancelledError as cancellation:
@@ -111,16 +103,16 @@ def _attach_error(call: Call, operation: Operation[T], cancellation: BaseExcepti
             if attempt.failure is None:
                 call.cut(attempt, max(now, call.ends))
         call.ended_by = call.ended_by or "budget"
-        tell_breaker(call, now)
+        steps.tell_breaker(call, now)
         vars(cancellation)["onbudget_error"] = operation.limit_error(call)
 
 
 def run_sync(call: Call, operation: SyncOperation[T]) -> T:
     send: Callable[[AttemptState], T] = operation.send
     if operation.hooks.retry_if is not None:
-        send = partial(send_and_test_sync, operation)
-    if report := start_report(call, operation):
-        send = report.traced(send, blocking=True)
+        send = partial(steps.send_and_test_sync, operation)
+    if (report := start_report(call, operation)) and report.spans:
+        send = report.spans.around(send, blocking=True)
     try:
         now = call.started
         while attempt := call.begin(now):

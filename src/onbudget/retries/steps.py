@@ -2,16 +2,17 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import Collection
 from typing import NamedTuple, TypeVar, cast
 
 from onbudget.deadlines.cancel_scope import CancelScope
-from onbudget.deadlines.scope import begin_clean_up
+from onbudget.deadlines.scope import RequestDeadline, begin_clean_up
 from onbudget.deadlines.timers import loop_timers
 from onbudget.errors import ConfigError, stopped_waiting
+from onbudget.http.semantics import SAFE
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.call import Call
-from onbudget.retries.health import tell_breaker
 from onbudget.retries.hooks import CANNOT_AWAIT
 from onbudget.retries.operation import AsyncOperation, Operation, SyncOperation
 
@@ -68,7 +69,7 @@ def on_result(
     `overtakes` means that an earlier attempt is still running.
     """
     failure = operation.classify_result(result, attempt)
-    if overtakes and failure is None and (attempt.status or 0) >= 400 and operation.is_write():
+    if overtakes and not failure and (attempt.status or 0) >= 400 and call.target[0] not in SAFE:
         # Such as the 404 of a DELETE that the earlier attempt has just done.
         failure = Failure(f"status {attempt.status}", no_retry=True, unhealthy=False)
     if failure is None:
@@ -105,9 +106,8 @@ def give_up(call: Call, operation: Operation[T], last: FailedAttempt) -> T:
     if last.returned:
         begin_clean_up()
         return cast(T, last.result)
-    error = (
-        operation.limit_error(call) if last.error is None else operation.annotate(last.error, call)
-    )
+    error = last.error
+    error = operation.limit_error(call) if error is None else operation.annotate(error, call)
     begin_clean_up(wait_abandoned=stopped_waiting(error))
     raise error
 
@@ -137,3 +137,40 @@ async def renew_until(
         scope.uncancel()
         timers.cancel(timer)
     return True
+
+
+def tell_breaker(call: Call, now: float) -> None:
+    """Say what a failed call shows about its dependency's health."""
+    last, breaker = call.attempts[-1] if call.attempts else None, call.dependency.breaker
+    if last is None or last.failure is None or not call.policy.breaker:
+        return
+    if not last.failure.unhealthy:
+        if last.status is not None:  # A dependency that can answer 429 is up.
+            breaker.succeeded()
+        return
+    # The dependency knows our deadline, and may report it just before we do.
+    reported = last.status is not None and (
+        last.status == 504 or call.ends - now < (call.ends - last.started) / 10
+    )
+    if (reported or (last.cut and call.ended_by == "budget")) and _had_too_little_time(call):
+        return
+    call.dependency.in_flight.discard(call)
+    breaker.failed(
+        now,
+        call.target if last.failure.sent else None,
+        call.longest_wait() if reported or last.failure.timed_out else math.inf,
+        others_in_flight=bool(call.dependency.in_flight),
+    )
+
+
+def _had_too_little_time(call: Call) -> bool:
+    """Whether a deadline left the call so little time that its failure proves nothing.
+
+    Three quarters of its total is enough. So is a quarter of this service's own budget.
+    """
+    given = call.ends - call.started
+    if call.ends_by != "budget" or given >= 0.75 * call.policy.call_limit:
+        return False
+    limit = call.limiting_scope
+    own = isinstance(limit, RequestDeadline) and not limit.shortened
+    return not (limit is not None and own and given >= limit.budget / 4)

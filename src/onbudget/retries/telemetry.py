@@ -12,7 +12,7 @@ from onbudget.retries.attempt import AttemptState
 from onbudget.retries.call import Call
 from onbudget.retries.hooks import Listener
 from onbudget.retries.operation import Operation
-from onbudget.telemetry import instrumentations, metrics, propagation
+from onbudget.telemetry import metrics, propagation
 from onbudget.telemetry.metrics import Labels
 
 R = TypeVar("R")
@@ -29,14 +29,18 @@ _OLD_NAMES = {
 class Spans(Listener):
     """A span for the call. Under it, each attempt has one, which is current while it runs."""
 
-    def __init__(self, provider: Any, call: Call, operation: Operation[Any]) -> None:
+    def __init__(
+        self, provider: Any, call: Call, operation: Operation[Any], old_names: bool
+    ) -> None:
+        from opentelemetry import trace  # It is optional, and `Metrics` works without it.
+
+        self._api, self._old_names = trace, old_names
         self._tracer, self._labels = provider.get_tracer("onbudget"), operation.labels()
         self._method = self._labels.get("http.request.method")
         name = f"{self._method} {call.dependency.name}" if self._method else call.dependency.name
         if self._method:
             route = fold_ids(call.target[1])
-            self._labels |= {"url.scheme": operation.scheme(), "url.template": route}
-        self._old_names = _needs_old_names(operation)
+            self._labels |= {"url.scheme": operation.origin[0], "url.template": route}
         parent = propagation.parent_of_a_call()
         self._span = self._tracer.start_span(name, parent, attributes=self._labels)
         self._attempts: dict[int, Any] = {}
@@ -57,72 +61,59 @@ class Spans(Listener):
 
     @contextmanager
     def _attempt(self, number: int) -> Iterator[None]:
-        from opentelemetry import trace
-
         self._attempts[number] = span = self._tracer.start_span(
             self._method or "attempt",
-            trace.set_span_in_context(self._span),
-            trace.SpanKind.CLIENT if self._method else trace.SpanKind.INTERNAL,
+            self._api.set_span_in_context(self._span),
+            self._api.SpanKind.CLIENT if self._method else self._api.SpanKind.INTERNAL,
             self._labels | ({"http.request.resend_count": number - 1} if number > 1 else {}),
         )
         try:
             # An exception's text may hold a URL with its query, so none is recorded.
-            with trace.use_span(span, record_exception=False, set_status_on_exception=False):
+            with self._api.use_span(span, record_exception=False, set_status_on_exception=False):
                 yield
         finally:
             self._ends[number] = time.time_ns()
 
     def on_attempt(self, attempt: Attempt) -> None:
-        from opentelemetry.trace import StatusCode
-
         if (span := self._attempts.get(attempt.number)) is None:
             return  # A hedge that was cancelled before its task ran.
         span.set_attributes(ending := _ending(attempt))
         if self._old_names:
             span.set_attributes(_renamed({**self._labels, **ending}))
         if attempt.reason is not None:
-            span.set_status(StatusCode.ERROR, attempt.reason)
+            span.set_status(self._api.StatusCode.ERROR, attempt.reason)
         span.end(self._ends.get(attempt.number))
 
     def on_end(self, call: Call) -> None:
-        from opentelemetry.trace import StatusCode
-
         outcome = _outcome(call)
         self._span.set_attribute("onbudget.attempts", len(call.attempts))
         self._span.set_attribute("onbudget.outcome", outcome)
         if outcome not in ("success", "interrupted"):
-            self._span.set_status(StatusCode.ERROR, outcome)
+            self._span.set_status(self._api.StatusCode.ERROR, outcome)
         self._span.end()
 
 
 class Metrics(Listener):
-    def __init__(self, operation: Operation[Any], *, export: bool) -> None:
-        self._operation, self._export = operation, export
+    def __init__(self, operation: Operation[Any], old_names: bool, *, export: bool) -> None:
+        self._operation, self._old_names, self._export = operation, old_names, export
 
     def on_attempt(self, attempt: Attempt) -> None:
         if attempt.method is None:
             return
         labels, seconds = {**self._operation.labels(), **_ending(attempt)}, attempt.duration
         metrics.record(metrics.ATTEMPT_DURATION, seconds, labels, opentelemetry=self._export)
-        if self._export and _needs_old_names(self._operation):
-            old = _renamed(labels | {"url.scheme": self._operation.scheme()})
+        if self._export and self._old_names:
+            old = _renamed(labels | {"url.scheme": self._operation.origin[0]})
             metrics.export(metrics.OLD_ATTEMPT_DURATION, round(seconds * 1000), old)
 
     def on_end(self, call: Call) -> None:
         now, dependency = call.clock(), call.dependency
         name = {"dependency": dependency.name}
-        metrics.record(
-            metrics.CALL_DURATION, now - call.started, name | {"outcome": _outcome(call)}
-        )
+        outcome = {"outcome": _outcome(call)}
+        metrics.record(metrics.CALL_DURATION, now - call.started, name | outcome)
         metrics.record(metrics.RETRIES, max(len(call.attempts) - 1, 0), name)
         metrics.record(metrics.QUOTA, math.floor(dependency.quota.balance(now)), name)
         metrics.record(metrics.BREAKER_OPEN, int(dependency.breaker.open), name)
-
-
-def _needs_old_names(operation: Operation[Any]) -> bool:
-    """The app's dashboards may rely on what the instrumentation that we replace would send."""
-    replaced = instrumentations.is_replaced(operation.instrumentation)
-    return replaced and instrumentations.uses_old_conventions()
 
 
 def _renamed(labels: Labels) -> Labels:

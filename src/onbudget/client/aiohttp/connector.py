@@ -44,6 +44,10 @@ def _info(protocol: Any) -> _Info:
     return protocol.onbudget  # type: ignore[no-any-return]
 
 
+async def _no_connection() -> None:
+    return None
+
+
 def adopt(connector: aiohttp.BaseConnector) -> None:
     """The user's own connector keeps its settings. Outside our attempts it works as before."""
     if isinstance(connector, aiohttp.TCPConnector) and not isinstance(connector, _AttemptAware):
@@ -62,15 +66,14 @@ class _AttemptAware(aiohttp.TCPConnector):
 
     _process: int | None = None
 
-    async def _get(self, key: Any, traces: Any) -> Any:
+    def _get(self, key: Any, traces: Any) -> Any:
         if self._process != os.getpid():
             self._process = os.getpid()
             self._conns.clear()  # They belong to the parent process, so we must not close them.
         if not (idle := self._conns.get(key)):
-            return None
-        current = current_attempt.get()
+            return _no_connection()
+        current, position = current_attempt.get(), len(idle)
         since = -math.inf if current is None else current[0].reusable_since(current[1])
-        position = len(idle)
         while position:  # The newest first: the server is the least likely to have closed it.
             position -= 1
             protocol, released = entry = idle[position]
@@ -81,11 +84,10 @@ class _AttemptAware(aiohttp.TCPConnector):
             elif released >= since and not info.set_aside and protocol.is_connected():
                 del idle[position]
                 idle.appendleft(entry)  # aiohttp takes the first.
-                connection = await super()._get(key, traces)
-                if connection is not None and current is not None:
+                if current is not None:
                     current[1].address, current[1].connection = info.address, info
-                return connection
-        return None
+                return super()._get(key, traces)
+        return _no_connection()
 
     async def _wait_for_available_connection(self, *args: Any) -> None:
         enter("pool")
@@ -99,6 +101,7 @@ class _AttemptAware(aiohttp.TCPConnector):
 
     async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> Any:
         enter("connect")
+        note_address(None)  # aiohttp may have refused the connection that `_get` chose.
         protocol = await super()._create_connection(req, traces, timeout)
         enter("headers")
         if current := current_attempt.get():
@@ -144,12 +147,8 @@ class Connector(_AttemptAware):
 
     def _trim(self) -> None:
         """Close the idle connections that are over the limits."""
-        self._trimming, room, per_host = (
-            False,
-            self._limits.max_idle,
-            self._limits.max_idle_per_host,
-        )
-        in_use, most = len(self._acquired), 0
+        room, per_host = self._limits.max_idle, self._limits.max_idle_per_host
+        self._trimming, in_use, most = False, len(self._acquired), 0
         for key, idle in list(self._conns.items()):
             while len(idle) > min(room, per_host):
                 idle.popleft()[0].close()

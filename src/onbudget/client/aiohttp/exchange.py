@@ -1,24 +1,37 @@
 """One attempt through aiohttp, and what its errors mean."""
 
+import asyncio
 import copy
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import aiohttp
-from aiohttp import ClientHandlerType, ClientMiddlewareType, ClientRequest, ClientResponse
+from aiohttp import ClientHandlerType, ClientRequest, ClientResponse
 from aiohttp.base_protocol import BaseProtocol
+from aiohttp.client_middlewares import build_client_middlewares
 
 from onbudget.client.current import current_attempt, try_set_aside
-from onbudget.client.exchange import Body, Exchange
-from onbudget.client.redirects import RedirectChain
-from onbudget.deadlines.timers import Clock, loop_timers
+from onbudget.client.exchange import Body, Exchange, RedirectChain
+from onbudget.deadlines.timers import Clock
 from onbudget.http.semantics import KEY_HEADER
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.operation import AsyncOperation, ErrorClasses
 
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, ConnectionError)
+
+
+class _WholeBody(aiohttp.StreamReader):
+    """A body that has arrived in full. aiohttp would look for more, and run the parser again."""
+
+    __slots__ = ()
+
+    async def read(self, n: int = -1) -> bytes:
+        if n >= 0 or self._buffer_offset or self._exception is not None:
+            return await super().read(n)
+        body, self._size = b"".join(self._buffer), 0
+        self._buffer.clear()
+        return body
 
 
 class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
@@ -59,8 +72,11 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
             current_attempt.reset(token)
             if uploads:
                 del request.write_bytes
-        whole = response.content.is_eof() and response.content.exception() is None
-        if not (whole or _is_endless(response)) and self.chain.reads_body(response.status):
+        content = response.content
+        if content.is_eof() and content.exception() is None:
+            if type(content) is aiohttp.StreamReader:  # All empty bodies share another reader.
+                content.__class__ = _WholeBody
+        elif self.chain.reads_body(response.status):
             await _read(response, attempt)
         return response
 
@@ -77,9 +93,8 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
 class MiddlewareExchange(AiohttpExchange):
     """Runs the user's middlewares inside each attempt, because that is how aiohttp signs."""
 
-    def __init__(self, middlewares: Sequence[ClientMiddlewareType], *args: Any) -> None:
+    def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._middlewares = middlewares
         self._outcomes: dict[AttemptState, ClientResponse | Exception] = {}
         self._first_headers: Any = None
         """The first attempt's headers, if they held a key after the middlewares."""
@@ -88,11 +103,9 @@ class MiddlewareExchange(AiohttpExchange):
         request = _duplicate(self.request)
         if self._first_headers is not None:
             request.headers[KEY_HEADER] = self._first_headers[KEY_HEADER]
-        handler: ClientHandlerType = partial(self._after_middlewares, attempt)
-        for middleware in reversed(self._middlewares):
-            handler = partial(_through, middleware, handler)
+        handler = partial(self._after_middlewares, attempt)
         try:
-            return await handler(request)
+            return await build_client_middlewares(handler, self.chain.auth)(request)
         finally:
             if attempt.inner is not None:  # A middleware's own POST, as for a token, may repeat.
                 attempt.inner.writes = 0
@@ -131,22 +144,17 @@ def _duplicate(request: ClientRequest) -> ClientRequest:
     return request
 
 
-def _through(
-    middleware: ClientMiddlewareType, handler: ClientHandlerType, request: ClientRequest
-) -> Any:
-    return middleware(request, handler)
-
-
 async def _read(response: ClientResponse, attempt: AttemptState) -> None:
     """Wait for the whole body, and leave it where the user expects to find it."""
+    if response.status == 101 or response.content_type == "text/event-stream":
+        return  # These have no end.
     attempt.enter("body")
     try:
         body = await response.content.read()
     except BaseException:
         response.close()
         raise
-    loop = loop_timers().loop
-    response.content = aiohttp.StreamReader(BaseProtocol(loop), len(body) + 2**16, loop=loop)
+    response.content = _WholeBody(BaseProtocol(asyncio.get_running_loop()), len(body) + 2**16)
     response.content.feed_data(body)
     response.content.feed_eof()
 
@@ -157,10 +165,6 @@ async def _upload(request: ClientRequest, attempt: AttemptState, *args: Any) -> 
     await type(request).write_bytes(request, *args)
     if attempt.phase == "send":
         attempt.enter("headers")
-
-
-def _is_endless(response: ClientResponse) -> bool:
-    return response.status == 101 or response.content_type == "text/event-stream"
 
 
 def _body_kind(body: Any) -> Body:

@@ -16,9 +16,10 @@ def check() -> None:
         # would report the phases of an attempt, but it slows down every request.
         (aiohttp.connector.TCPConnector, "_get _resolve_host"),
         (aiohttp.connector.TCPConnector, "_wait_for_available_connection _create_connection"),
-        # These two are not documented. We need them to time an upload, and to store a body.
+        # These are not documented. We need them to time an upload, and to store a body.
         (aiohttp.client_reqrep.ClientRequest, "write_bytes"),
         (BaseProtocol, "resume_reading"),
+        (aiohttp.streams.StreamReader, "_buffer _buffer_offset _size _exception"),
     )
 
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import aiohttp
+from aiohttp import ClientHandlerType, ClientRequest, ClientResponse, ClientTimeout
 
 from onbudget.client.aiohttp.connector import Connector, adopt
 from onbudget.client.aiohttp.exchange import AiohttpExchange, MiddlewareExchange
 from onbudget.client.aiohttp.private import check, check_session
+from onbudget.client.exchange import RedirectChain
 from onbudget.client.pool_settings import Pool
-from onbudget.client.redirects import RedirectChain
 from onbudget.client.state import ClientState, LogPath, check_policy
 from onbudget.deadlines.timers import loop_timers
 from onbudget.retries.hooks import Hooks, OnAttempt
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 check()
 
-_NO_TIMEOUT = aiohttp.ClientTimeout()
+_NO_TIMEOUT = ClientTimeout()
 """The session's timeout if the user gives none. It leaves all limits to the policy."""
 
 with warnings.catch_warnings():
@@ -56,7 +57,7 @@ with warnings.catch_warnings():
             pool: Pool | None = None,
             attempt_log: LogPath = None,
             on_attempt: OnAttempt | None = None,
-            retry_if: Callable[[aiohttp.ClientResponse], bool | Awaitable[bool]] | None = None,
+            retry_if: Callable[[ClientResponse], bool | Awaitable[bool]] | None = None,
             **options: Any,
         ) -> None:
             self._onbudget = ClientState(policy, attempt_log, Hooks(on_attempt, retry_if))
@@ -79,54 +80,52 @@ with warnings.catch_warnings():
             options = head = post = put = patch = delete = get
 
         def _request(
-            self,
-            method: str,
-            str_or_url: StrOrURL,
-            *,
-            policy: Policy | None = None,
-            stream: bool = False,
-            middlewares: Sequence[aiohttp.ClientMiddlewareType] | None = None,
-            allow_redirects: bool = True,
-            **options: Any,
-        ) -> Coroutine[Any, Any, aiohttp.ClientResponse]:
-            policy = self._onbudget.policy if policy is None else check_policy(policy)
-            chain = RedirectChain(self._onbudget, policy, stream, allow_redirects)
+            self, method: str, str_or_url: StrOrURL, **options: Any
+        ) -> Coroutine[Any, Any, ClientResponse]:
+            client, policy = self._onbudget, options.pop("policy", None)
+            policy = client.policy if policy is None else check_policy(policy)
+            stream, theirs = options.pop("stream", False), options.get("middlewares")
+            chain = _Chain(client, policy, stream, options.get("allow_redirects", True))
+            chain.auth = self._users_middlewares if theirs is None else theirs
             if self._has_timeout or "timeout" in options:
-                _fit_timeout(chain, options, self.timeout)
-            theirs = self._users_middlewares if middlewares is None else middlewares
-            ours: Any = partial(_call, chain, theirs)
-            send = super()._request
+                chain.fit(options, self.timeout)
             if is_replaced(AiohttpExchange.instrumentation):
-                ours = partial(_within, not_suppressing, ours)
-                send = partial(_within, suppressing, send)
-            return send(
-                method, str_or_url, allow_redirects=allow_redirects, middlewares=(ours,), **options
-            )
+                options["middlewares"] = (partial(_within, not_suppressing, chain.call),)
+                return _within(suppressing, super()._request, method, str_or_url, **options)
+            options["middlewares"] = (chain.call,)
+            return super()._request(method, str_or_url, **options)
 
         async def close(self) -> None:
             await super().close()
             await self._onbudget.aclose()
 
 
-def _fit_timeout(
-    chain: RedirectChain, options: dict[str, Any], default: aiohttp.ClientTimeout
-) -> None:
-    """Fit the chain's policy to the user's `timeout`, and the `timeout` in `options` to that."""
-    timeout = options.get("timeout", default)
-    if timeout is None or isinstance(timeout, int | float):
-        timeout = aiohttp.ClientTimeout(timeout)
-    elif not isinstance(timeout, aiohttp.ClientTimeout):  # Such as aiohttp's own sentinel.
-        timeout = default
-    if timeout is not _NO_TIMEOUT:
-        # To aiohttp, 0 also means no limit.
-        waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
-        chain.fit_timeouts(max(*waits, timeout.sock_connect or 0), min(waits))
-    if (total := timeout.total) and 0 < total <= chain.policy.call_limit:
-        # aiohttp's `total` cancels the task, which tells us nothing about the dependency. So our
-        # own total ends the call first. aiohttp's still limits a body that the user streams.
-        chain.policy = _with_total(chain.policy, total)
-        others = timeout.connect, timeout.sock_read, timeout.sock_connect, timeout.ceil_threshold
-        options["timeout"] = aiohttp.ClientTimeout(total + 0.25, *others)
+class _Chain(RedirectChain):
+    """Its `auth` is the user's middlewares."""
+
+    def call(self, request: ClientRequest, handler: ClientHandlerType) -> Awaitable[ClientResponse]:
+        """Our middleware. aiohttp runs it once for each request of the chain."""
+        timers, kind = loop_timers(), MiddlewareExchange if self.auth else AiohttpExchange
+        exchange = kind(self, timers.clock, request, handler)
+        return run_async(exchange.call, exchange, timers)
+
+    def fit(self, options: dict[str, Any], default: ClientTimeout) -> None:
+        """Fit the policy to the user's `timeout`, and the `timeout` in `options` to that."""
+        timeout = options.get("timeout", default)
+        if timeout is None or isinstance(timeout, int | float):
+            timeout = ClientTimeout(timeout)
+        elif not isinstance(timeout, ClientTimeout):  # Such as aiohttp's own sentinel.
+            timeout = default
+        if timeout is not _NO_TIMEOUT:
+            # To aiohttp, 0 also means no limit.
+            waits = [each for each in (timeout.total, timeout.sock_read) if each] or [math.inf]
+            self.fit_timeouts(max(*waits, timeout.sock_connect or 0), min(waits))
+        if (total := timeout.total) and 0 < total <= self.policy.call_limit:
+            # aiohttp's `total` cancels the task, which tells us nothing about the dependency. So
+            # our own total ends the call first. aiohttp's still limits a body that is streamed.
+            self.policy = _with_total(self.policy, total)
+            others = timeout.connect, timeout.sock_read, timeout.sock_connect
+            options["timeout"] = ClientTimeout(total + 0.25, *others, timeout.ceil_threshold)
 
 
 @lru_cache(maxsize=128)
@@ -136,26 +135,9 @@ def _with_total(policy: Policy, total: float) -> Policy:
 
 async def _within(
     block: Callable[[], AbstractContextManager[None]],
-    send: Callable[..., Awaitable[aiohttp.ClientResponse]],
+    send: Callable[..., Awaitable[ClientResponse]],
     *args: Any,
     **options: Any,
-) -> aiohttp.ClientResponse:
+) -> ClientResponse:
     with block():
         return await send(*args, **options)
-
-
-def _call(
-    chain: RedirectChain,
-    middlewares: Sequence[aiohttp.ClientMiddlewareType],
-    request: aiohttp.ClientRequest,
-    handler: aiohttp.ClientHandlerType,
-) -> Awaitable[aiohttp.ClientResponse]:
-    """Our middleware. aiohttp runs it once for each request of the chain."""
-    timers = loop_timers()
-    if middlewares:
-        exchange: AiohttpExchange = MiddlewareExchange(
-            middlewares, chain, timers.clock, request, handler
-        )
-    else:
-        exchange = AiohttpExchange(chain, timers.clock, request, handler)
-    return run_async(exchange.call, exchange, timers)

@@ -14,10 +14,10 @@ import httpx2
 from httpx2 import _content, _multipart
 from httpx2._transports.default import AsyncHTTPTransport, HTTPTransport
 
+from onbudget.client.exchange import RedirectChain
 from onbudget.client.httpx.auth import RenewableAuth
 from onbudget.client.httpx.exchanges import DEFAULT_TIMEOUT, AsyncExchange, SyncExchange, origin
 from onbudget.client.pool_settings import Pool
-from onbudget.client.redirects import RedirectChain
 from onbudget.client.state import ClientState, check_policy
 from onbudget.deadlines.timers import loop_timers
 from onbudget.errors import ConfigError

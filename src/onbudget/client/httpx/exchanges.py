@@ -10,9 +10,8 @@ from httpx2._transports.default import HTTPTransport
 
 from onbudget.client.blocking import capped_timeout
 from onbudget.client.current import current_attempt
-from onbudget.client.exchange import Exchange
+from onbudget.client.exchange import Exchange, RedirectChain
 from onbudget.client.httpx import bodies
-from onbudget.client.redirects import RedirectChain
 from onbudget.deadlines.timers import Clock
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_NAME

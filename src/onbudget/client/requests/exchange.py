@@ -14,8 +14,7 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 
 from onbudget.client import blocking
 from onbudget.client.current import current_attempt, enter
-from onbudget.client.exchange import Body, Exchange, seekable
-from onbudget.client.redirects import REDIRECTS, RedirectChain
+from onbudget.client.exchange import REDIRECTS, Body, Exchange, RedirectChain, seekable
 from onbudget.client.requests.pools import before_sending
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_HEADER

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
 
+from onbudget.client.exchange import RedirectChain
 from onbudget.client.pool_settings import Pool
-from onbudget.client.redirects import RedirectChain
 from onbudget.client.requests.auth import Signer
 from onbudget.client.requests.exchange import (
     HostSemaphore,
