@@ -56,14 +56,12 @@ def mark_status(error: BaseException, status: int) -> None:
 
 def status_for(error: BaseException | None) -> int | None:
     """The status for an error that a handler did not catch, or `None` if it is the app's own."""
-    if isinstance(error, BaseExceptionGroup):
-        statuses = [status_for(member) for member in error.exceptions]
-        return None if None in statuses else statuses[0]
     for cause in causes(error):
         if status := getattr(cause, "onbudget_status", None):
             return int(status)
         if isinstance(cause, BaseExceptionGroup):
-            return status_for(cause)
+            statuses = [status_for(member) for member in cause.exceptions]
+            return None if None in statuses else statuses[0]
         if (response := response_behind(cause)) is not None:
             return _PASSED_ON.get(response[0])
     return None

@@ -13,8 +13,8 @@ import httpx2
 import pytest
 
 import onbudget
-from onbudget.lab.demo import acts, network
-from onbudget.lab.demo.deployment import CUSTOMER_TIMEOUT, order_body
+from onbudget.lab.demo import acts
+from onbudget.lab.demo.deployment import CUSTOMER_TIMEOUT, Network, order_body
 from onbudget.lab.drill import compare_with_slo
 from onbudget.lab.faultserver import stratify
 from onbudget.lab.load import Reply, open_loop, steady
@@ -60,7 +60,7 @@ class InProcessClient:
 class InProcessDeployment:
     def __init__(self, orders, client, inventory):
         self._orders = orders
-        self._inventory = InProcessClient(network.Network(inventory))
+        self._inventory = InProcessClient(Network(inventory))
         self._customer = InProcessClient(orders, CUSTOMER_TIMEOUT)
         client._transport = httpx2.MockTransport(self._call_inventory)
 
@@ -93,7 +93,7 @@ def deploy(monkeypatch):
         load("shop")
         if side == "plain":
             plain = load("plain")
-            return InProcessDeployment(plain.orders, plain.client, plain.inventory)
+            return InProcessDeployment(plain.app, plain.client, plain.inventory)
         orders = load("orders")
         return InProcessDeployment(orders.app, orders.inventory, load("inventory").app)
 

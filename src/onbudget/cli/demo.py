@@ -18,8 +18,6 @@ def demo(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Put two real services through faults, a restart and overload: plain, and on onbudget."""
-    from rich.console import Console
-
     from onbudget.lab import report
     from onbudget.lab.demo.acts import ACTS, ActResult, play_act
     from onbudget.lab.demo.deployment import deploy_both
@@ -30,7 +28,7 @@ def demo(
     chosen = [name for name in ACTS if name in (names or ACTS)]
     began = time.monotonic()
     results: list[ActResult] = []
-    console = Console(stderr=as_json, highlight=False)
+    progress = report.progress_bar(stderr=as_json)
 
     async def play() -> None:
         bar = progress.add_task("starting six servers", total=len(chosen) + 1)
@@ -40,11 +38,11 @@ def demo(
                 progress.update(bar, description=title, completed=number)
                 results.append(await play_act(name, sides))
                 if not as_json:
-                    console.print(report.act_figures(results[-1]))
+                    progress.console.print(report.act_figures(results[-1]))
 
     if not as_json:
-        console.print(report.OPENING)
-    with report.progress_bar(console) as progress:
+        progress.console.print(report.OPENING)
+    with progress:
         run_interruptibly(play())
     seconds = time.monotonic() - began
     kept = all(all(result.promises.values()) for result in results)
@@ -52,5 +50,5 @@ def demo(
         acts = [result._asdict() for result in results]
         print(json.dumps({"kept": kept, "seconds": round(seconds, 1), "acts": acts}))
     else:
-        console.print(report.closing(results, seconds), soft_wrap=True)
+        progress.console.print(report.closing(results, seconds), soft_wrap=True)
     raise typer.Exit(0 if kept else 1)

@@ -27,8 +27,6 @@ def drill(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Run a plan through the real client against a faulty server, and check it against the SLO."""
-    from rich.console import Console
-
     from onbudget import planner
     from onbudget.lab.drill import count_calls, run_drill
     from onbudget.lab.processes import run_interruptibly
@@ -46,7 +44,7 @@ def drill(
         timeouts=None if timeouts is None else parse_timeouts(timeouts),
         hedge=hedge,
     )
-    with progress_bar(Console(stderr=True)) as progress:
+    with progress_bar(stderr=True) as progress:
         bar = progress.add_task(f"{calls:,} calls under {format_ladder(plan)}", total=calls)
         result = run_interruptibly(
             run_drill(scenario, plan, rate, seconds, seed, lambda _: progress.advance(bar))

@@ -23,19 +23,16 @@ class Period(NamedTuple):
     end: float
 
 
-class _CallWithFixedJitter(Call):
-    jitter = LONGEST_PAUSES
-
-    def _draw_backoff(self, attempt: AttemptState) -> float:
-        return self.policy.pause_before(attempt.number + 1, self.jitter)
-
-
 def timeline(policy: Policy, jitter: float) -> Iterator[Period]:
     """Run a call that never gets an answer through the client's own rules, without waiting."""
+
+    class FixedJitterCall(Call):
+        def _draw_backoff(self, attempt: AttemptState) -> float:
+            return policy.pause_before(attempt.number + 1, jitter)
+
     now = 0.0
     dependency = Dependency("", policy)
-    call = _CallWithFixedJitter(policy, dependency, lambda: now, header_limit=policy.header_limit)
-    call.jitter = jitter
+    call = FixedJitterCall(policy, dependency, lambda: now, header_limit=policy.header_limit)
     while attempt := call.begin(now):
         end = attempt.next_check(now)
         while end < math.inf and not call.prepare_cut(attempt, end):

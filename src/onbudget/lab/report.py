@@ -26,8 +26,9 @@ BUSY = 0.02
 _STYLES = {"met": "green", "unproven": "yellow", "missed": "bold red"}
 
 
-def progress_bar(console: Console) -> Progress:
+def progress_bar(*, stderr: bool) -> Progress:
     """It shows only on a terminal. It is redrawn rarely, to leave the CPU to what is measured."""
+    console = Console(stderr=stderr, highlight=False)
     columns = BarColumn(30), TimeElapsedColumn(), TextColumn("{task.description}")
     hidden = not console.is_terminal
     return Progress(*columns, console=console, transient=True, refresh_per_second=5, disable=hidden)

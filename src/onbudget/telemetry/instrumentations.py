@@ -57,7 +57,7 @@ def _from_public_getter(api: object, getter: str, missing: str) -> Any:
     return None if "Proxy" in type(provider).__name__ else provider
 
 
-def suppression_key(name: str) -> str:
+def _key(name: str) -> str:
     """The context key that turns instrumentations off. The API has no public name for it."""
     if (key := getattr(sys.modules["opentelemetry.context"], name, None)) is None:
         _warn(name, "Calls may be reported twice, or while instrumentation is suppressed")
@@ -76,22 +76,20 @@ def is_replaced(modules: tuple[str, ...]) -> bool:
 
 def suppressing(needed: bool = True) -> AbstractContextManager[None]:
     """A block in which HTTP instrumentations report nothing, if that is `needed`."""
-    return _suppression(_BY_US) if needed else _NOTHING
+    return with_value(_key(_HTTP_KEY), _BY_US) if needed and not is_suppressed() else _NOTHING
 
 
 def not_suppressing() -> AbstractContextManager[None]:
     """Undo `suppressing` for a block that runs the user's code, which may make other calls."""
-    return _suppression(False)
+    return _NOTHING if is_suppressed() else with_value(_key(_HTTP_KEY), False)
 
 
 @contextmanager
-def _suppression(value: object) -> Iterator[None]:
+def with_value(key: str, value: object, base: Any = None) -> Iterator[None]:
+    """Run a block in the context `base`, or in the current one, with one value set."""
     from opentelemetry import context
 
-    if is_suppressed():
-        yield
-        return
-    token = context.attach(context.set_value(suppression_key(_HTTP_KEY), value))
+    token = context.attach(context.set_value(key, value, base))
     try:
         yield
     finally:
@@ -104,7 +102,7 @@ def is_suppressed() -> bool:
         return False
     from opentelemetry import context
 
-    keys = suppression_key(_ALL_KEY), suppression_key(_HTTP_KEY)
+    keys = _key(_ALL_KEY), _key(_HTTP_KEY)
     return any(value and value is not _BY_US for value in map(context.get_value, keys))
 
 

@@ -1,9 +1,11 @@
 """Carry the trace context from a request's headers to the headers of the calls that it makes."""
 
 import sys
-from collections.abc import Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Iterable, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any
+
+from onbudget.telemetry.instrumentations import with_value
 
 _CALLERS_SPAN = "onbudget.callers_span"
 _LISTS = ("baggage", "tracestate")
@@ -29,10 +31,9 @@ def in_a_request_span() -> bool:
     return not (ended or ours)
 
 
-@contextmanager
-def callers_trace(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
+def callers_trace(headers: Iterable[tuple[bytes, bytes]]) -> AbstractContextManager[None]:
     """Run a block in the caller's trace, with the caller's baggage."""
-    from opentelemetry import context, propagate, trace
+    from opentelemetry import propagate, trace
 
     carrier: dict[str, str] = {}
     for raw_name, raw_value in headers:
@@ -47,11 +48,7 @@ def callers_trace(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
         # The frameworks' instrumentations are built on these two. They open a SERVER span only if
         # no span is current, so only `parent_of_a_call` may see the caller's span.
         callers = trace.set_span_in_context(trace.INVALID_SPAN, callers)
-    token = context.attach(context.set_value(_CALLERS_SPAN, span, callers))
-    try:
-        yield
-    finally:
-        context.detach(token)
+    return with_value(_CALLERS_SPAN, span, callers)
 
 
 def parent_of_a_call() -> Any:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from onbudget import planner
 from onbudget.lab.demo import shop
-from onbudget.lab.demo.deployment import Deployment, Sides
-from onbudget.lab.demo.network import REPLY_LOST
+from onbudget.lab.demo.deployment import REPLY_LOST, Deployment, Sides
 from onbudget.lab.drill import Results, run_drill
 from onbudget.lab.faultserver import Calls, stratify
 from onbudget.lab.load import CallResult, open_loop, percentile, steady

@@ -1,17 +1,25 @@
-"""One side of the demo: inventory, two instances of orders, and a load balancer in front."""
+"""One side of the demo: a load balancer, two instances of orders, a faulty network, inventory."""
 
 import asyncio
 import itertools
 import json
+import os
+import pkgutil
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onbudget.lab.faultserver import AttemptOutcomes
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+
+from onbudget.lab.demo import shop
+from onbudget.lab.faultserver import AttemptCounter, AttemptOutcomes, apply_outcome
 from onbudget.lab.load import RawClient
 from onbudget.lab.processes import Server, allow_many_sockets
+from onbudget.middleware.asgi import App, Message, Receive, Scope, Send, discard
 from onbudget.middleware.ratelimit.shared_buckets import table_file
 from onbudget.middleware.storage.folders import app_folder
 
@@ -19,9 +27,13 @@ CUSTOMER_TIMEOUT = 1.0
 CHECK_EVERY = 0.4
 DRAIN_DELAY = 0.8
 """Long enough for the balancer's next check to see that an instance is stopping."""
+REPLY_LOST = 502
+"""The only fault that comes after the work is done, as when a proxy loses the answer."""
+SETTLE = 0.1
+"""`GET /records` waits this long after the last delayed request has reached inventory."""
 
 _SERVERS = {"plain": ("uvicorn", "--no-access-log"), "onbudget": ("onbudget", "serve")}
-_ORDERS = {"plain": "plain:orders", "onbudget": "orders:app"}
+_ORDERS = {"plain": "plain:app", "onbudget": "orders:app"}
 _INVENTORY = {"plain": "plain:inventory", "onbudget": "inventory:app"}
 
 
@@ -38,9 +50,8 @@ class Deployment(ExitStack):
         self._turns = itertools.count()
 
     async def start(self) -> None:
-        app = f"{__package__}.{_INVENTORY[self._side]}"
-        self._inventory = self._launch("network:create_app", "--factory", INVENTORY_APP=app)
-        await self._inventory.ready()
+        server = self._launch("deployment:faulty_inventory", "--factory", DEMO_SIDE=self._side)
+        self._inventory = await server.ready()
         await self._add_instances()
 
     def _launch(self, app: str, *options: str, **env: str) -> Server:
@@ -65,7 +76,8 @@ class Deployment(ExitStack):
 
     def direct_client(self, timeout: float) -> RawClient:
         """A client for one instance, without the balancer."""
-        return self.enter_context(RawClient(self._in_service[0][0].port, timeout=timeout))
+        server, _ = self._in_service[0]
+        return self.enter_context(RawClient(server.port, timeout=timeout))
 
     async def restart(self) -> None:
         """Start two new instances, and then stop the old ones in turn."""
@@ -101,3 +113,44 @@ async def deploy_both() -> AsyncIterator[Sides]:
         sides = {side: stack.enter_context(closing(Deployment(side, folder))) for side in _SERVERS}
         await asyncio.gather(*(side.start() for side in sides.values()))
         yield sides
+
+
+class Network:
+    """The faulty network in front of inventory. Each order carries the faults that it will get.
+    `GET /records` reports which attempts have arrived, and what was reserved."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._attempts = AttemptCounter()
+        self._last_due = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+        elif scope["path"] == "/records":
+            await asyncio.sleep(self._last_due + SETTLE - time.monotonic())
+            records = {"attempts": self._attempts, "reservations": shop.reservations}
+            await JSONResponse(records)(scope, receive, send)
+        else:
+            with suppress(ClientDisconnect):
+                await self._forward(scope, receive, send)
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Read it first, so that a delayed request still arrives after its sender has given up.
+        body = await Request(scope, receive).body()
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        order = json.loads(body)
+        outcome = self._attempts.next_outcome(order["id"], order["faults"])
+        self._last_due = max(self._last_due, time.monotonic() + outcome.seconds)
+        if outcome.status == REPLY_LOST:
+            await self._app(scope, receive_again, discard)
+        await apply_outcome(outcome, self._app, scope, receive_again, send)
+
+
+def faulty_inventory() -> App:
+    """The factory that inventory's server runs."""
+    return Network(pkgutil.resolve_name(f"{__package__}.{_INVENTORY[os.environ['DEMO_SIDE']]}"))

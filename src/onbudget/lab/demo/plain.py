@@ -32,11 +32,6 @@ async def create_order(request: Request) -> JSONResponse:
     return JSONResponse({"error": "The stock could not be reserved."}, 502)
 
 
-orders = Starlette(
-    routes=[
-        Route("/orders", create_order, methods=["POST"]),
-        Route("/quote", quote),
-        Route("/readyz", JSONResponse("ok")),
-    ]
-)
+app = Starlette(routes=[Route("/orders", create_order, methods=["POST"]), Route("/quote", quote)])
+app.routes.append(Route("/readyz", JSONResponse("ok")))
 inventory = Starlette(routes=[Route("/reservations", reserve_stock, methods=["POST"])])
