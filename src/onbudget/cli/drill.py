@@ -38,17 +38,13 @@ def drill(
     seconds = read_time(duration, "--duration", zero=False)
     calls = count_calls(rate, seconds)
     scenario = planner.load_scenario(file)
-    plan = planner.plan(
-        scenario,
-        slo=None if slo is None else parse_slo(slo),
-        timeouts=None if timeouts is None else parse_timeouts(timeouts),
-        hedge=hedge,
-    )
+    goal = None if slo is None else parse_slo(slo)
+    ladder = None if timeouts is None else parse_timeouts(timeouts)
+    plan = planner.plan(scenario, slo=goal, timeouts=ladder, hedge=hedge)
     with progress_bar(stderr=True) as progress:
         bar = progress.add_task(f"{calls:,} calls under {format_ladder(plan)}", total=calls)
-        result = run_interruptibly(
-            run_drill(scenario, plan, rate, seconds, seed, lambda _: progress.advance(bar))
-        )
+        work = run_drill(scenario, plan, rate, seconds, seed, lambda _: progress.advance(bar))
+        result = run_interruptibly(work)
     if as_json:
         print(json.dumps(result.as_json()))
     else:

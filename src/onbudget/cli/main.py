@@ -16,7 +16,7 @@ app = typer.Typer(
 )
 
 
-def _print_version(requested: bool) -> None:
+def _version(requested: bool) -> None:
     if requested:
         from importlib.metadata import version
 
@@ -24,13 +24,11 @@ def _print_version(requested: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+
+
 @app.callback()
-def _commands(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+def _commands(version: Annotated[bool, _VERSION] = False) -> None:
     """The exit status is 0 for success, 1 for a failed check and 2 for bad input."""
 
 

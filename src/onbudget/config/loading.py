@@ -100,14 +100,11 @@ def parse(document: Mapping[str, Any], source: str) -> Config:
     routes = _tables(document, "routes", source)
     dependencies = _tables(document, "dependencies", source)
     _apply_environment(server, dependencies)
-    config = Config(
-        source,
-        build(ServerSettings, server, f"{source}: [server]"),
-        {key: build(RouteSettings, t, f'{source}: [routes."{key}"]') for key, t in routes.items()},
-        {key: _dependency(t, f"{source}: [dependencies.{key}]") for key, t in dependencies.items()},
-    )
-    RouteTable(config.routes, f"{source}: [routes]")  # This checks the keys of the routes.
-    return config
+    settings = build(ServerSettings, server, f"{source}: [server]")
+    by_route = {k: build(RouteSettings, t, f'{source}: [routes."{k}"]') for k, t in routes.items()}
+    by_name = {k: _dependency(t, f"{source}: [dependencies.{k}]") for k, t in dependencies.items()}
+    RouteTable(by_route, f"{source}: [routes]")  # This checks the keys of the routes.
+    return Config(source, settings, by_route, by_name)
 
 
 def _tables(document: Mapping[str, Any], section: str, source: str) -> dict[str, dict[str, Any]]:

@@ -103,8 +103,10 @@ class RawClient(AbstractContextManager["RawClient"]):
             self._idle.pop()
         async with asyncio.timeout(self._timeout):
             connection = self._idle.pop() if self._idle else await self._connect()
+            connection.reply = asyncio.get_running_loop().create_future()
+            connection.transport.write("\r\n".join([*lines, "", ""]).encode() + body)
             try:
-                reply = await connection.request("\r\n".join([*lines, "", ""]).encode() + body)
+                reply = await connection.reply
             except BaseException:
                 connection.transport.abort()
                 raise
@@ -152,19 +154,14 @@ class HttpConnection(asyncio.Protocol):
 
 class _Connection(HttpConnection):
     parser_type = httptools.HttpResponseParser
-    _reply: asyncio.Future[Reply] | None = None
-
-    def request(self, request: bytes) -> asyncio.Future[Reply]:
-        self._reply = asyncio.get_running_loop().create_future()
-        self.transport.write(request)
-        return self._reply
+    reply: asyncio.Future[Reply] | None = None
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._reply is not None and not self._reply.done():
-            self._reply.set_exception(ConnectionResetError("the connection closed with no answer"))
+        if self.reply is not None and not self.reply.done():
+            self.reply.set_exception(ConnectionResetError("the connection closed with no answer"))
 
     def on_message_complete(self) -> None:
-        if self._reply is not None and not self._reply.done():
-            self._reply.set_result(Reply(self.parser.get_status_code(), self.headers, self.body))
+        if self.reply is not None and not self.reply.done():
+            self.reply.set_result(Reply(self.parser.get_status_code(), self.headers, self.body))
         if not self.parser.should_keep_alive():
             self.transport.close()

@@ -81,22 +81,17 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
     That includes a second Ctrl+C. The process then exits with the signal's usual status."""
     received = []
 
-    async def main() -> T:
-        task = asyncio.ensure_future(work)
+    def stop(number: int) -> None:
+        received.append(number)
+        task.cancel()
 
-        def stop(number: int) -> None:
-            received.append(number)
-            task.cancel()
-
+    with asyncio.Runner() as runner, suppress(asyncio.CancelledError):
+        task = runner.get_loop().create_task(work)
         with suppress(NotImplementedError, AttributeError):  # Windows has only Ctrl+C.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        return await task
-
-    try:
-        return asyncio.run(main())
-    except asyncio.CancelledError:
-        sys.exit(128 + (received or [signal.SIGINT])[0])
+                runner.get_loop().add_signal_handler(number, stop, number)
+        return runner.run(asyncio.wait_for(task, None))
+    sys.exit(128 + (received or [signal.SIGINT])[0])
 
 
 def _exit_with_parent() -> None:

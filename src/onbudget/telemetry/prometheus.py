@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import prometheus_client
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -114,10 +114,7 @@ class WorkerMetrics:
 
     def _lock_folder(self) -> IO[bytes]:
         """Only one process may test the slots at a time, because a test locks a slot briefly."""
-        file = (self._folder / "door").open("ab")
-        if sys.platform != "win32":
-            fcntl.flock(file, fcntl.LOCK_EX)
-        return file
+        return cast(IO[bytes], _try_lock(self._folder / "door", wait=True))
 
 
 def holding_counts(folder: Path) -> IO[bytes]:
@@ -129,11 +126,11 @@ def holding_counts(folder: Path) -> IO[bytes]:
     raise BlockingIOError(f"another server holds {folder}")
 
 
-def _try_lock(path: Path) -> IO[bytes] | None:
+def _try_lock(path: Path, *, wait: bool = False) -> IO[bytes] | None:
     file = path.open("ab")
     try:
         if sys.platform != "win32":
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         file.close()
         return None

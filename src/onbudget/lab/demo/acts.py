@@ -36,23 +36,25 @@ async def _usual_load(act: str, seconds: float, faults: tuple[Fault, ...], side:
     """The seed gives both sides the same faults."""
     scenario = Scenario((Request("order", 1, 0),), faults)
     calls = stratify(scenario, round(USUAL_RATE * seconds), 2, random.Random(SEED))
-    return await _figures(side, act, await _send(side, act, steady(USUAL_RATE, seconds), calls))
+    _, row = await _place_orders(side, act, steady(USUAL_RATE, seconds), calls)
+    return row
 
 
 async def _outage(side: Deployment) -> Row:
     rate = 160
     failing = [[SimulatedAttempt(0, status=503)]] * (rate * DOWN_FOR)
-    results = await _send(side, "outage", steady(rate, DOWN_FOR + BACK_WITHIN), failing)
+    arrivals = steady(rate, DOWN_FOR + BACK_WITHIN)
+    results, row = await _place_orders(side, "outage", arrivals, failing)
     last_failure = max((each.due for each in results if not _succeeded(each)), default=0)
     recovery = ms(max(last_failure - DOWN_FOR, 0.0)) if _succeeded(results[-1]) else None
-    return await _figures(side, "outage", results, len(failing)) | {"recovery_ms": recovery}
+    return row | {"recovery_ms": recovery}
 
 
 async def _restart(side: Deployment) -> Row:
     restart = asyncio.ensure_future(side.restart())
     arrivals = itertools.takewhile(lambda _: not restart.done(), steady(USUAL_RATE, 120))
-    results, _ = await asyncio.gather(_send(side, "restart", arrivals), restart)
-    return await _figures(side, "restart", results)
+    (_, row), _ = await asyncio.gather(_place_orders(side, "restart", arrivals), restart)
+    return row
 
 
 async def _overload(side: Deployment) -> Row:
@@ -81,8 +83,8 @@ async def _spike(sides: Sides) -> dict[str, Row]:
     rows = dict.fromkeys(sides, Row())
     for name, side in reversed(sides.items()):  # In turn: each needs most of a small machine.
         await side.direct_client(timeout=30).send("GET", "/readyz")  # Wait for an earlier queue.
-        results = await _send(side, "spike", steady(SPIKE_RATE, 2.5))
-        rows[name] = await _figures(side, "spike", results) | {
+        results, row = await _place_orders(side, "spike", steady(SPIKE_RATE, 2.5))
+        rows[name] = row | {
             "seconds": max(each.due + each.seconds for each in results),
             "last_second": sum(map(_succeeded, results[-SPIKE_RATE:])),
         }
@@ -200,21 +202,18 @@ async def play_act(name: str, sides: Sides) -> ActResult:
     return ActResult(name, act.setting, figures, kept)
 
 
-async def _send(
+async def _place_orders(
     side: Deployment, act: str, arrivals: Iterable[float], calls: Calls | None = None
-) -> Results:
-    """The first orders get the outcomes in `calls`, and the others get no faults."""
+) -> tuple[Results, Row]:
+    """Returns how each order ended, and the figures of the customers and of inventory.
+    If `calls` is given, the first orders get its outcomes, and `attempts` covers only those."""
     faults = dict(enumerate(calls or ()))
-    return await open_loop(lambda n: side.order(f"{act}-{n}", faults.get(n)), arrivals)
-
-
-async def _figures(side: Deployment, act: str, results: Results, first: int | None = None) -> Row:
-    """What the customers saw and what inventory did. `attempts` covers the `first` orders."""
+    results = await open_loop(lambda n: side.order(f"{act}-{n}", faults.get(n)), arrivals)
     records = await side.inventory_records()
     names = [f"{act}-{number}" for number in range(len(results))]
     reserved = Counter(records["reservations"])
-    attempts = [records["attempts"].get(name, 0) for name in names[:first]]
-    return _customer_figures(results) | {
+    attempts = [records["attempts"].get(name, 0) for name in names[: len(calls or names)]]
+    return results, _customer_figures(results) | {
         "reserved_twice": sum(reserved[name] > 1 for name in names),
         "reached_inventory": sum(name in records["attempts"] for name in names),
         "attempts": sum(attempts) / len(attempts),
