@@ -34,12 +34,15 @@ RIGHT = [
     "async with a.stream('GET', '/') as response: response.status_code + 1",
     "with c.websocket('/', subprotocols=['x']) as socket: socket.send_text('x')",
     "async with h.get('/', stream=True, allow_redirects=False) as reply: reply.status + 1",
+    "async with ClientSession(headers={}) as entered: await entered.get('/', policy=p)",
     "r.post('/', b'data', timeout=(1, 2)).status_code + 1",
     "plain: tuple[httpx2.Client, aiohttp.ClientSession, requests.Session] = c, h, r",
 ]
 WRONG = [
     *(f"{call} {wrong})" for call in CALLS for wrong in ("policy=3", "polcy=p", "timeout='1'")),
     "ClientSession(policy=3)",
+    "ClientSession(headrs={})",
+    "ClientSession(timeout='x')",
     "Client(retry_if=later)",
     "Client(transport=httpx2.AsyncHTTPTransport())",
     "AsyncClient(verify=3)",

@@ -138,7 +138,7 @@ DEPENDENCY = '[dependencies.stock]\nurl = "http://stock"\n'
         ('[routes]\nbudget = "1s"', "one table for each"),
         ('[routes."reports"]', "is not a route"),
         ('[routes."GET /{a}/{a}"]', "is not a route"),
-        ('[server]\nidempotency = false\n[routes."/x"]\nrequire_key = true', "which is off"),
+        ('[server]\nidempotency = false\n[routes."/x"]\nrequire_key = true', "Turn that on"),
         ('[dependencies.stock]\nurl = "stock:80"', "url must be an address"),
         (DEPENDENCY + 'timeouts = "1s"', "must be a list"),
         (DEPENDENCY + 'timeout = "1s"', "Did you mean 'timeouts'"),

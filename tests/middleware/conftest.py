@@ -1,8 +1,10 @@
 import secrets
+from concurrent.futures import Future
 
 import pytest
 
 from onbudget import Middleware
+from onbudget.deadlines.threads import InternalExecutor
 from tests.middleware.redis_server import BINARY, RedisServer, cluster
 
 
@@ -64,3 +66,19 @@ async def guard():
 def on_each_store(request, guard, name):
     store = request.getfixturevalue("shared_redis").url if request.param == "redis" else "embedded"
     return lambda app, **options: guard(app, store=store, name=name, **options)
+
+
+@pytest.fixture(autouse=True)
+def stores_keep_up_with_the_virtual_clock(request, monkeypatch):
+    """The virtual clock does not wait for a store's threads, so their jobs run at once instead."""
+
+    def run_now(executor, work, /, *args):
+        done = Future()
+        try:
+            done.set_result(work(*args))
+        except Exception as error:
+            done.set_exception(error)
+        return done
+
+    if request.node.get_closest_marker("looptime"):
+        monkeypatch.setattr(InternalExecutor, "submit", run_now)

@@ -31,7 +31,7 @@ def load(tmp_path):
         ("[[requests]]\nlatency = 30", 'number 1 latency = 30 has no unit. Write it: "30ms"'),
         ('[[requests]]\nlatancy = "1s"', "unknown key 'latancy'. Did you mean 'latency'"),
         ('[[requests]]\nlatency = "99h"', "latency = .* over the limit of one hour"),
-        ('[[requests]]\nlatency = {median = "1s"}', "latency needs both"),
+        ('[[requests]]\nlatency = {median = "1s"}', "latency needs two keys"),
         (
             '[[requests]]\nlatency = {median = "1s", p99 = "9ms"}',
             "p99 must be 1 to 1000 times the median",

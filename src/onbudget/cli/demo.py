@@ -17,7 +17,7 @@ def demo(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Put two real services through faults, a restart and overload: plain, and on onbudget."""
+    """Put two real services through faults, a restart and overload, without and with onbudget."""
     from onbudget.lab import report
     from onbudget.lab.demo.acts import ACTS, ActResult, play_act
     from onbudget.lab.demo.deployment import deploy_both

@@ -19,7 +19,7 @@ def drill(
         typer.Option(help="Run this ladder, such as 50ms,1100ms.", show_default="plan's"),
     ] = None,
     hedge: Annotated[
-        bool, typer.Option("--hedge", help="At a rung, start the next attempt beside this one.")
+        bool, typer.Option("--hedge", help="At a timeout, start the next attempt and keep both.")
     ] = False,
     rate: Annotated[float, typer.Option(help="Calls a second.")] = 200,
     duration: Annotated[str, typer.Option(help="For how long to start calls.")] = "30s",

@@ -33,7 +33,7 @@ def plan(
         str | None, typer.Option(help="Evaluate this ladder, such as 50ms,1100ms.")
     ] = None,
     hedge: Annotated[
-        bool, typer.Option("--hedge", help="At a rung, start the next attempt in parallel.")
+        bool, typer.Option("--hedge", help="At a timeout, start the next attempt and keep both.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     column: Annotated[str | None, _for_logs("The column that holds the duration.", "NAME")] = None,
@@ -45,7 +45,7 @@ def plan(
     backoff: Annotated[str | None, _for_logs("The pause before a retry.", "TIME")] = None,
     html: Annotated[str | None, _for_logs("Also write a page with charts.", "FILE")] = None,
 ) -> None:
-    """Find the cheapest ladder of timeouts that meets an SLO, or evaluate the one given."""
+    """Find the timeouts that meet an SLO with the fewest attempts, or evaluate those given."""
     # Our matrices are small. On a busy machine, threads would spend more time waiting than working.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from onbudget import planner

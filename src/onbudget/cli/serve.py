@@ -29,7 +29,10 @@ def serve(
         Path | None, _app(help="The settings.", show_default="onbudget.toml, if present")
     ] = None,
     env_file: Annotated[Path | None, _app(help="A file of environment variables.")] = None,
-    log_level: Annotated[Level | None, _app(case_sensitive=False, show_default="info")] = None,
+    log_level: Annotated[
+        Level | None,
+        _app(case_sensitive=False, help="For onbudget and uvicorn.", show_default="info"),
+    ] = None,
     log_config: Annotated[str | None, _app(help="Logging set-up, in JSON, YAML or INI.")] = None,
     host: Annotated[str, _address(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _address(min=0, max=65535, help="0 picks a free port.")] = 8000,
@@ -52,7 +55,9 @@ def serve(
     ssl_keyfile: Annotated[str | None, _address(help="A separate file for its key.")] = None,
     workers: Annotated[
         int | None,
-        _workers(min=1, max=MAX_WORKERS, help="Processes.", show_default="$WEB_CONCURRENCY, or 1"),
+        _workers(
+            min=1, max=MAX_WORKERS, help="Worker processes.", show_default="$WEB_CONCURRENCY, or 1"
+        ),
     ] = None,
     threads: Annotated[
         int | None,

@@ -170,7 +170,7 @@ def check_consistency(config: Config) -> None:
         place = f'{config.source}: [routes."{name}"]'
         if (route.require_key or route.transaction) and not server.idempotency:
             key = "require_key" if route.require_key else "transaction"
-            raise ConfigError(f"{place} {key} needs [server] idempotency, which is off. Drop one.")
+            raise ConfigError(f"{place} {key} needs [server] idempotency. Turn that on.")
     budgets = [server.budget, *(r.budget for r in config.routes.values() if r.budget is not None)]
     if budgets == [ServerSettings.budget]:  # It is the default, so the file may be for a client.
         budgets = [math.inf]

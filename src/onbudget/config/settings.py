@@ -95,7 +95,7 @@ class ServerSettings(RequestSettings):
         super().__post_init__()
         for key in ("read_header_timeout", "read_timeout", "write_timeout", "idle_timeout"):
             if getattr(self, key) == 0:
-                raise ConfigError(f'{key} = 0 would cut every connection. For no limit: "none".')
+                raise ConfigError(f'{key} = 0 would close every connection. For no limit: "none".')
         if self.drain_delay == math.inf:
             raise ConfigError('drain_delay = "none" would never end. For no delay: "0s".')
 
@@ -147,7 +147,7 @@ class RouteTable:
             if route := self._exact.get((method, path)):
                 return route
         for method, pattern, route in self._patterns:
-            if method in methods and pattern.match(path):
+            if method in methods and pattern.fullmatch(path):
                 return route
         return UNLISTED
 

@@ -134,7 +134,8 @@ def is_from_server(scope: Scope) -> bool:
     If a server is taken for a test client, its keys are lost. So a call that may be from either
     counts as a server's.
     """
-    if "asgi" not in scope:  # Servers must set this. Starlette's and Litestar's clients do not.
+    # Servers must give the version. The test clients of Starlette, Litestar and Quart do not.
+    if "version" not in scope.get("asgi", ()) and ("asgi" not in scope or "server" not in scope):
         return False
     if "spec_version" in scope["asgi"]:
         return True

@@ -149,7 +149,7 @@ def _latency(value: object, place: str) -> float | LogNormal:
     if not isinstance(value, Mapping):
         return read_time(value, place)
     if len(check_keys(value, ("median", "p99"), place)) < 2:
-        raise ConfigError(f'{place} needs both: {{ median = "20ms", p99 = "200ms" }}.')
+        raise ConfigError(f'{place} needs two keys: {{ median = "20ms", p99 = "200ms" }}.')
     median, p99 = (read_time(value[key], f"{place} {key}") for key in ("median", "p99"))
     if not median <= p99 <= median * MAX_SPREAD:
         raise ConfigError(f"{place} p99 must be 1 to {MAX_SPREAD} times the median.")

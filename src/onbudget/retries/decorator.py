@@ -58,7 +58,9 @@ def retry(
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         name = getattr(function, "__qualname__", type(function).__qualname__)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigError(f"@retry cannot repeat {name}: a generator has handed out its items.")
+            raise ConfigError(
+                f"@retry cannot repeat {name}: a generator cannot take back its items."
+            )
         dependency = Dependency(name, policy)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:

@@ -446,3 +446,15 @@ async def test_probes_are_found_under_a_root_path():
     app = Middleware(Response(status_code=404))
     assert (await Caller(app, path="/api/readyz", root_path="/api")).status == 200
     assert (await Caller(app, path="/other/readyz")).status == 404
+
+
+@pytest.mark.looptime
+async def test_the_suggested_route_key_matches_a_path_with_slashes(caplog):
+    app = FastAPI()
+
+    @app.get("/files/{rest:path}")
+    async def files():
+        await asyncio.sleep(5)
+
+    assert (await Caller(Middleware(app, budget=1), path="/files/a/b")).status == 504
+    assert '[routes."GET /files/{rest:path}"]' in caplog.text

@@ -19,6 +19,7 @@ V3 = {"asgi": {"version": "3.0"}}
         pytest.param(V3 | {"server": ("shop", None), "client": ("::1", 5000)}, False, id="httpx"),
         pytest.param(V3 | {"server": ("::1", 80), "client": ("127.0.0.1", 123)}, False, id="httpx"),
         pytest.param(V3 | {"server": ("127.0.0.1", "80")}, False, id="Django"),
+        pytest.param({"asgi": {"spec_version": "2.1"}}, False, id="Quart"),
         pytest.param(V3, False, id="a test client's lifespan"),
         pytest.param(V3 | {"server": ["::1", 80], "client": ["::1", 0]}, True, id="Daphne"),
         pytest.param(V3 | {"server": None, "client": None}, True, id="Daphne, Unix socket"),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import aiohttp
 from aiohttp import ClientHandlerType, ClientRequest, ClientResponse, ClientTimeout
@@ -27,11 +28,44 @@ from onbudget.telemetry.instrumentations import is_replaced, not_suppressing, su
 
 if TYPE_CHECKING:
     from aiohttp.client import _RequestContextManager, _RequestOptions
-    from aiohttp.typedefs import StrOrURL
+    from aiohttp.typedefs import LooseCookies, LooseHeaders, StrOrURL
 
     class _Options(_RequestOptions, total=False):
         policy: Policy | None
         stream: bool
+
+    class _SessionOptions(TypedDict, total=False):
+        auth: aiohttp.BasicAuth | None
+        auto_decompress: bool
+        conn_timeout: float | None
+        connector: aiohttp.BaseConnector | None
+        connector_owner: bool
+        cookie_jar: aiohttp.abc.AbstractCookieJar | None
+        cookies: LooseCookies | None
+        fallback_charset_resolver: Callable[[ClientResponse, bytes], str]
+        headers: LooseHeaders | None
+        json_serialize: Callable[[Any], str]
+        json_serialize_bytes: Callable[[Any], bytes] | None
+        loop: asyncio.AbstractEventLoop | None
+        max_field_size: int
+        max_headers: int
+        max_line_size: int
+        middlewares: Sequence[aiohttp.ClientMiddlewareType]
+        proxy: StrOrURL | None
+        proxy_auth: aiohttp.BasicAuth | None
+        raise_for_status: bool | Callable[[ClientResponse], Awaitable[None]]
+        read_bufsize: int
+        read_timeout: float
+        request_class: type[ClientRequest]
+        requote_redirect_url: bool
+        response_class: type[ClientResponse]
+        skip_auto_headers: Iterable[str] | None
+        ssl_shutdown_timeout: float | None
+        timeout: ClientTimeout | None
+        trace_configs: list[aiohttp.TraceConfig] | None
+        trust_env: bool
+        version: aiohttp.HttpVersion
+        ws_response_class: type[aiohttp.ClientWebSocketResponse]
 
 
 check()
@@ -52,19 +86,20 @@ with warnings.catch_warnings():
 
         def __init__(
             self,
-            *args: Any,
+            base_url: StrOrURL | None = None,
+            *,
             policy: Policy | None = None,
             pool: Pool | None = None,
             attempt_log: LogPath = None,
             on_attempt: OnAttempt | None = None,
             retry_if: Callable[[ClientResponse], bool | Awaitable[bool]] | None = None,
-            **options: Any,
+            **options: Unpack[_SessionOptions],
         ) -> None:
             self._onbudget = ClientState(policy, attempt_log, Hooks(on_attempt, retry_if))
-            if options.get("connector") is None:
-                options["connector"] = Connector(pool or Pool())
-            adopt(options["connector"])
-            super().__init__(*args, **{"timeout": _NO_TIMEOUT, **options})
+            options["connector"] = connector = options.get("connector") or Connector(pool or Pool())
+            adopt(connector)
+            options.setdefault("timeout", _NO_TIMEOUT)
+            super().__init__(base_url, **options)
             check_session(self)
             self._retry_connection = False
             self._users_middlewares = options.get("middlewares") or ()
@@ -72,6 +107,7 @@ with warnings.catch_warnings():
 
         if TYPE_CHECKING:
 
+            async def __aenter__(self) -> Self: ...
             def request(
                 self, method: str, url: StrOrURL, **options: Unpack[_Options]
             ) -> _RequestContextManager: ...

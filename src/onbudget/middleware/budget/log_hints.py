@@ -21,6 +21,9 @@ def budget_hint(scope: Scope, *, shortened: bool) -> str:
     if route.settings.budget is not None:
         return f'To allow more, raise `budget` under [routes."{route.name}"].'
     path = route_template(scope, None) or fold_ids(scope["path"])
+    for parameter, value in scope.get("path_params", {}).items():
+        if "/" in str(value):  # A template has no converters, but a key needs this one.
+            path = path.replace(f"{{{parameter}}}", f"{{{parameter}:path}}")
     name = json.dumps(route.name or f"{scope['method']} {path}")
     return f"To allow more, raise `budget` under [server], or set it under [routes.{name}]."
 

@@ -34,7 +34,9 @@ def report_uncaught(error: BaseException | None) -> None:
 def hook_frameworks() -> None:
     """Hook the frameworks that the app has imported. We import none ourselves."""
     for module in _SIGNALS:
-        if signals := sys.modules.get(module):
+        signals = sys.modules.get(module)
+        # Before version 2.3, Flask has signals only if blinker is installed.
+        if signals and getattr(signals, "signals_available", True):
             signals.got_request_exception.connect(_on_signal)
     _hook_methods()
     if base := sys.modules.get("django.core.handlers.base"):

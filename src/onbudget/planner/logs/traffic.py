@@ -152,7 +152,7 @@ def _check(traffic: Traffic, options: ReadOptions, names: str) -> None:
             "Add how long each request took to the log's format."
         )
     if len(traffic.formats) > 1 and (traffic.is_histogram or traffic.is_attempt_log):
-        raise ConfigError(f"These formats cannot be combined: {formats}. Plan from each alone.")
+        raise ConfigError(f"These formats cannot be combined: {formats}. Plan each separately.")
     for option in ("column", "unit"):
         if getattr(options, option) and option not in options.used:
             raise ConfigError(f"--{option} does not apply: the format ({formats}) sets it.")

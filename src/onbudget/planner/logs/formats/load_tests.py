@@ -45,7 +45,7 @@ def read_jmeter(file: LogFile) -> Iterator[Row]:
                 continue
             url = ""
         if re.fullmatch(r"\d+\.\d{3}", took := str(took)) and not took.endswith("000"):
-            raise ConfigError(f"{elapsed} = {took} is not a whole number. Save it with no dots.")
+            raise ConfigError(f"{elapsed} = {took} is not a whole number. Use only digits.")
         # A sample with embedded resources or redirects is followed by its parts: LABEL-0, ...
         if previous and label == f"{previous_label}-0":
             file.skip("summing up other rows")
