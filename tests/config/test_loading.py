@@ -134,7 +134,7 @@ DEPENDENCY = '[dependencies.stock]\nurl = "http://stock"\n'
         ('[server]\nrate = "fast"', "[server] rate = 'fast' is not valid"),
         ("[server]\nrate = nan", "[server] rate = nan is not valid"),
         ("[server]\nburst = 5", "without rate"),
-        ('[server]\nread_timeout = "0s"', "cut every connection"),
+        ('[server]\nread_timeout = "0s"', "close every connection"),
         ('[routes]\nbudget = "1s"', "one table for each"),
         ('[routes."reports"]', "is not a route"),
         ('[routes."GET /{a}/{a}"]', "is not a route"),
