@@ -21,19 +21,11 @@ from tests.conftest import ROOT
 def test_the_public_names():
     assert sorted(onbudget.__all__) == [
         *("AsyncClient", "Attempt", "CircuitOpen", "Client", "Config", "ConfigError"),
-        *(
-            "DeadlineExceeded",
-            "Error",
-            "Limit",
-            "Middleware",
-            "Outcome",
-            "Policy",
-            "Pool",
-            "PoolFull",
-        ),
-        *("deadline", "detached", "load", "remaining", "retry"),
+        *("DeadlineExceeded", "Error", "Instrumentation", "Limit", "Middleware", "Outcome"),
+        *("Policy", "Pool", "PoolFull"),
+        *("deadline", "detached", "instrument", "load", "queued", "remaining", "retry"),
     ]
-    exported = (getattr(onbudget, name) for name in onbudget.__all__)
+    exported = [getattr(onbudget, name) for name in onbudget.__all__]
     assert all(each.__doc__ for each in exported if not typing.get_origin(each))
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from onbudget.client.pool_settings import Pool
 from onbudget.deadlines.blocks import deadline, detached
+from onbudget.deadlines.queues import queued
 from onbudget.deadlines.scope import remaining
 from onbudget.errors import CircuitOpen, ConfigError, DeadlineExceeded, Error, PoolFull
 from onbudget.outcomes import Attempt, Limit, Outcome
@@ -13,6 +14,7 @@ from onbudget.retries.policy import Policy
 if TYPE_CHECKING:
     from onbudget.client.httpx import AsyncClient, Client
     from onbudget.config.loading import Config, load
+    from onbudget.integrations.registry import Instrumentation, instrument
     from onbudget.middleware.stack import Middleware
     from onbudget.retries.decorator import retry
 
@@ -25,6 +27,7 @@ __all__ = [
     "ConfigError",
     "DeadlineExceeded",
     "Error",
+    "Instrumentation",
     "Limit",
     "Middleware",
     "Outcome",
@@ -33,7 +36,9 @@ __all__ = [
     "PoolFull",
     "deadline",
     "detached",
+    "instrument",
     "load",
+    "queued",
     "remaining",
     "retry",
 ]
@@ -43,7 +48,9 @@ _HOMES = {
     "AsyncClient": "client.httpx",
     "Client": "client.httpx",
     "Config": "config.loading",
+    "Instrumentation": "integrations.registry",
     "Middleware": "middleware.stack",
+    "instrument": "integrations.registry",
     "load": "config.loading",
     "retry": "retries.decorator",
 }

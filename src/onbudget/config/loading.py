@@ -154,7 +154,9 @@ def _apply_environment(server: dict[str, Any], dependencies: Mapping[str, dict[s
             raise ConfigError(f"{variable} is not a setting. Did you mean {near}?")
         table, key, hint = targets[name]
         table[key] = text
-        if hint in (tuple[str, ...], tuple[Seconds, ...] | None):  # Brackets are optional.
+        names_libraries = key == "instrument" and text.lower() not in ("true", "false", "1", "0")
+        # The brackets around a list are optional.
+        if names_libraries or hint in (tuple[str, ...], tuple[Seconds, ...] | None):
             table[key] = [item.strip() for item in re.split(r"""[,\[\]"']""", text) if item.strip()]
         convert(table[key], hint, variable)  # So that an error names the variable, not the file.
 

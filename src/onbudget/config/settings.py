@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from onbudget.durations import Seconds
 from onbudget.errors import ConfigError
+from onbudget.integrations.registry import LIBRARIES, check_names
 
 Rate: TypeAlias = Annotated[float, Meta(gt=0, le=1e9)]
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**40)]
@@ -81,6 +82,8 @@ class RequestSettings(LimitSettings):
 class ServerSettings(RequestSettings):
     """All of `[server]`: the middleware's keys, and those that need `onbudget serve`."""
 
+    instrument: bool | tuple[str, ...] | None = None
+    """If it is not set, `serve` instruments every library, and the middleware alone none."""
     read_header_timeout: Seconds = 3.0
     read_timeout: Seconds = 5.0
     write_timeout: Seconds = 10.0
@@ -93,11 +96,18 @@ class ServerSettings(RequestSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.instrument, tuple):
+            check_names(self.instrument)
         for key in ("read_header_timeout", "read_timeout", "write_timeout", "idle_timeout"):
             if getattr(self, key) == 0:
                 raise ConfigError(f'{key} = 0 would close every connection. For no limit: "none".')
         if self.drain_delay == math.inf:
             raise ConfigError('drain_delay = "none" would never end. For no delay: "0s".')
+
+    def libraries(self, *, default: bool) -> tuple[str, ...]:
+        """The names of the libraries to instrument."""
+        chosen = default if self.instrument is None else self.instrument
+        return tuple(LIBRARIES) if chosen is True else chosen or ()
 
 
 class Route(NamedTuple):

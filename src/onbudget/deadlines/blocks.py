@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from onbudget.deadlines.cancel_scope import CancelScope
-from onbudget.deadlines.scope import DeadlineScope, begin_clean_up, current_deadline
+from onbudget.deadlines.scope import (
+    NEARLY_OVER,
+    BlockDeadline,
+    DeadlineScope,
+    begin_clean_up,
+    begin_grace_for_cancellation,
+    current_deadline,
+)
 from onbudget.deadlines.timers import EPSILON, clock, loop_timers
 from onbudget.durations import Duration, format_duration
 from onbudget.errors import ConfigError, DeadlineExceeded
@@ -70,11 +77,12 @@ class deadline:
             raise RuntimeError("This deadline is in use. Make a new one for each block.")
         self._open = True
         now, budget = clock(), max(self._budget, 0.0)
-        self._scope = DeadlineScope(now, now() + budget, budget, current_deadline.get())
+        self._scope = BlockDeadline(now, now() + budget, budget, current_deadline.get())
         self._token = current_deadline.set(self._scope)
 
     def __exit__(self, *_: object) -> None:
         self._open = False
+        self._scope.ended_in_time = self._scope.at - self._scope.clock() >= NEARLY_OVER
         current_deadline.reset(self._token)
 
     async def __aenter__(self) -> None:
@@ -90,9 +98,12 @@ class deadline:
         # An outer scope may have been lifted since the timer was set.
         if (left := self._scope.left()) > 2 * EPSILON:
             self._check_in(left)
-        elif has_detached_block(self._scope, self._cancel_scope.task):
+        elif self._scope.delays_cancellation() or has_detached_block(
+            self._scope, self._cancel_scope.task
+        ):
             self._check_in(POLL_INTERVAL)
         else:
+            begin_grace_for_cancellation(self._scope)
             self._cancel_scope.cancel()
 
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:

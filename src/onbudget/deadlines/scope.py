@@ -5,9 +5,34 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from onbudget.deadlines.timers import Clock
+from onbudget.deadlines.wait_log import GRACE, WaitLog
+
+WaitKind: TypeAlias = Literal["call", "queue", "statement"]
+CALL: WaitKind = "call"
+"""Any operation whose effect is unknown if it is cut, such as an HTTP call or a Redis command."""
+QUEUE: WaitKind = "queue"
+"""A wait for a pool. The work has not started."""
+STATEMENT: WaitKind = "statement"
+"""A statement inside an open database transaction, which is rolled back if it is cut."""
+
+Delays: TypeAlias = dict[WaitKind, float]
+"""How long after a request's deadline each kind of wait is cut."""
+
+NEARLY_OVER = 0.01
+"""A call gives up a moment before its deadline, when no attempt fits any more."""
+
+READ_DELAYS: Delays = {CALL: 0.0, QUEUE: 0.0, STATEMENT: 0.0}
+
+
+def write_delays(overrun: float, *, transaction: bool) -> Delays:
+    """A write is never left half done, so it is cut only where its rollback is clean."""
+    if transaction:
+        return {CALL: math.inf, QUEUE: 0.0, STATEMENT: 0.0}
+    return {CALL: math.inf, QUEUE: math.inf, STATEMENT: overrun}
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +47,7 @@ class DeadlineScope:
     at: float
     budget: float
     parent: DeadlineScope | None
+    waits: WaitLog | None = field(default=None, kw_only=True)
 
     def left(self) -> float:
         left = self.at - self.clock()
@@ -36,6 +62,34 @@ class DeadlineScope:
     def lift(self) -> None:
         self.at = math.inf
 
+    def cuts_at(self, kind: WaitKind) -> float:
+        """When this scope, without those around it, ends a wait in an instrumented library."""
+        return self.at
+
+    def wait_log(self) -> WaitLog:
+        if self.waits is None:
+            self.waits = WaitLog()
+        return self.waits
+
+    def delays_cancellation(self) -> bool:
+        return self.waits is not None and self.waits.delays_cancellation()
+
+    def begin_grace(self, *, again: bool = False) -> None:
+        """Something was cut, so clean-up follows. A cancellation may start the grace `again`."""
+        if again or self.wait_log().grace_ends == -math.inf:
+            self.wait_log().grace_ends = self.clock() + GRACE
+
+
+@dataclass(slots=True, eq=False)
+class BlockDeadline(DeadlineScope):
+    """The scope of a `deadline()` block."""
+
+    ended_in_time: bool = False
+
+    def cuts_at(self, kind: WaitKind) -> float:
+        # A task that was started in the block, such as a pool's worker, may live on for ever.
+        return math.inf if self.ended_in_time else self.at
+
 
 @dataclass(slots=True, eq=False)
 class RequestDeadline(DeadlineScope):
@@ -44,12 +98,18 @@ class RequestDeadline(DeadlineScope):
 
     shortened: bool
     """The caller asked for less time than the route's budget."""
+    delays: Delays
+    overrun: float
+    has_committed: bool = False
     clean_up_began: float = -math.inf
     """When a call or a `deadline()` block last failed. The handler may be cleaning up since."""
     wait_abandoned: bool = False
     """A timeout has ended one of the handler's waits, so that work may still be going on."""
     thread_jobs: dict[object, Callable[[], bool]] | None = None
     """Its unfinished jobs in threads. The hooks in `threads.py` keep this up to date."""
+
+    def cuts_at(self, kind: WaitKind) -> float:
+        return self.at + self.delays[kind]
 
 
 current_deadline: ContextVar[DeadlineScope | None] = ContextVar("onbudget.deadline", default=None)
@@ -62,11 +122,38 @@ def request_deadline() -> RequestDeadline | None:
     return scope if isinstance(scope, RequestDeadline) else None
 
 
+def in_a_write(scope: DeadlineScope) -> bool:
+    while scope.parent is not None:
+        scope = scope.parent
+    return isinstance(scope, RequestDeadline) and scope.delays is not READ_DELAYS
+
+
 def begin_clean_up(*, wait_abandoned: bool = False) -> None:
     """Tell the request, if there is one, that its handler is about to get a failure."""
     if request := request_deadline():
         request.clean_up_began = request.clock()
         request.wait_abandoned |= wait_abandoned
+    _begin_graces(current_deadline.get(), again=False)
+
+
+def begin_grace_for_cancellation(scope: DeadlineScope) -> None:
+    """The code in `scope` is cancelled only once, so its clean-up gets a full grace."""
+    _begin_graces(scope, again=True)
+
+
+def _begin_graces(scope: DeadlineScope | None, *, again: bool) -> None:
+    while scope is not None:
+        if min(scope.cuts_at(CALL), scope.cuts_at(STATEMENT)) - scope.clock() < NEARLY_OVER:
+            scope.begin_grace(again=again)
+        scope = scope.parent
+
+
+def note_commit() -> None:
+    """An integration calls this before each COMMIT. After one, a failure is no clean rollback,
+    so a `transaction` route follows the rules of any other write."""
+    if (request := request_deadline()) and request.delays is not READ_DELAYS:
+        request.has_committed = True
+        request.delays = write_delays(request.overrun, transaction=False)
 
 
 def remaining() -> float | None:

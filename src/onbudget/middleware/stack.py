@@ -7,9 +7,16 @@ from itertools import takewhile
 from typing import Any, Protocol, TypedDict, Unpack
 
 from onbudget.config.schema import build, keys_of
-from onbudget.config.settings import UNLISTED, RequestSettings, RouteSettings, RouteTable
+from onbudget.config.settings import (
+    UNLISTED,
+    RequestSettings,
+    RouteSettings,
+    RouteTable,
+    ServerSettings,
+)
 from onbudget.durations import Duration
 from onbudget.errors import ConfigError
+from onbudget.integrations.registry import instrument
 from onbudget.middleware.app_stores import AppStores, is_from_server, server_loops
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send
 from onbudget.middleware.budget.cancel_points import add_cancel_points
@@ -35,7 +42,7 @@ class Configured(Protocol):
     """What the middleware needs of a loaded `onbudget.toml`."""
 
     @property
-    def server(self) -> RequestSettings: ...
+    def server(self) -> ServerSettings: ...
     @property
     def routes(self) -> Mapping[str, RouteSettings]: ...
 
@@ -105,6 +112,8 @@ class Middleware:
             self._own_paths = (*PROBES, METRICS_PATH) if self.settings.metrics else PROBES
             self._chain = self._build_layers(listed, caller)
             self._observed = TelemetryLayer(self._chain, self.settings)
+            if config is not None and (libraries := config.server.libraries(default=False)):
+                instrument(*libraries)
         except ConfigError as error:
             # Starlette builds its middleware during the lifespan call. If that call raises, a
             # server assumes that the app has no lifespan, and starts anyway.

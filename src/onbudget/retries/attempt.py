@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from onbudget.deadlines.scope import DeadlineScope
+from onbudget.deadlines.scope import CALL, DeadlineScope, WaitKind, in_a_write
 from onbudget.deadlines.timers import EPSILON
 from onbudget.durations import format_duration
 from onbudget.outcomes import Outcome
@@ -43,6 +43,8 @@ class AttemptState(DeadlineScope):
     latest: float
     header_limit: float
     phase_began: float
+    inherited_end: float = math.inf
+    """The deadline around the call, if that comes before the call's total."""
     phase: Phase = "headers"
     """An adapter that cannot see its library's phases leaves this as it is."""
     ended: float = math.inf
@@ -62,6 +64,12 @@ class AttemptState(DeadlineScope):
     connection: Any = None
     """The adapter's own record of that connection, if it needs one."""
     inner: InnerCalls | None = None
+
+    def cuts_at(self, kind: WaitKind) -> float:
+        # The outer scopes have their own rules for their deadline. A write is never left half done.
+        if self.at >= self.inherited_end or (kind == CALL and in_a_write(self)):
+            return math.inf
+        return self.at
 
     def enter(self, phase: Phase) -> None:
         self.phase = phase

@@ -93,6 +93,8 @@ class Call:
         attempt = AttemptState(
             self.clock, ends, ends - now, self.scope, made + 1, now, ends, self.header_limit, now
         )
+        if self.ends_by == "budget":
+            attempt.inherited_end = ends
         self.attempts.append(attempt)
         if rungs := self.policy.timeouts:
             step = made - self._polls  # A poll stays on the rung of the attempt before it.

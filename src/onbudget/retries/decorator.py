@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
+from onbudget.deadlines.scope import NEARLY_OVER
 from onbudget.deadlines.timers import loop_timers
 from onbudget.errors import ConfigError, DeadlineExceeded, status_for
 from onbudget.retries.attempt import AttemptState, Failure
@@ -107,7 +108,7 @@ class _Invocation(Operation[Any]):
 
     def classify_error(self, error: Exception, attempt: AttemptState) -> Failure | None:
         # A call inside the function ran into this attempt's limit, so we must handle that.
-        if isinstance(error, DeadlineExceeded) and attempt.left() <= 0:
+        if isinstance(error, DeadlineExceeded) and attempt.left() < NEARLY_OVER:
             return Failure(type(error).__name__, timed_out=True)
         # Only the name, because the text of a database's error may hold a query or a password.
         return Failure(type(error).__name__) if self.is_transient(error) else None

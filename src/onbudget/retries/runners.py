@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+from onbudget.deadlines.blocks import POLL_INTERVAL
 from onbudget.deadlines.cancel_scope import CancelScope
-from onbudget.deadlines.scope import current_deadline
+from onbudget.deadlines.scope import begin_grace_for_cancellation, current_deadline
 from onbudget.deadlines.timers import Timers
 from onbudget.errors import ConfigError
 from onbudget.retries import steps
@@ -30,10 +31,13 @@ class _AttemptTimeout(CancelScope):
 
     def _on_timer(self) -> None:
         now, attempt = self._call.clock(), self._attempt
-        if attempt.is_due(now) and self._call.prepare_cut(attempt, now):
-            self.cancel()
-        else:
+        if not (attempt.is_due(now) and self._call.prepare_cut(attempt, now)):
             self._timer = self._timers.schedule(attempt.next_check(now), self._on_timer)
+        elif attempt.delays_cancellation():
+            self._timer = self._timers.schedule(now + POLL_INTERVAL, self._on_timer)
+        else:
+            begin_grace_for_cancellation(attempt)
+            self.cancel()
 
     def stop(self) -> bool:
         """Returns whether this timeout, and nothing else, has cancelled the attempt."""

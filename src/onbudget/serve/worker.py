@@ -20,6 +20,7 @@ from uvicorn.lifespan.on import LifespanOn
 from onbudget.config.settings import RequestSettings
 from onbudget.errors import ConfigError
 from onbudget.http.semantics import READS
+from onbudget.integrations.registry import instrument
 from onbudget.middleware.asgi import App, Receive, Scope, Send
 from onbudget.middleware.budget.budget import unanswered
 from onbudget.middleware.callers import ProxyHeaders
@@ -61,6 +62,8 @@ class Worker(uvicorn.Server):
         signals.handle(signals.FATAL, self._on_signal)
         signals.reset_in_forks(self)
         signals.unblock()
+        if libraries := self._config.server.libraries(default=True):
+            instrument(*libraries)
         self._app: App = _import_app(self._config.options)
         signals.handle(signals.STOPS, self._on_signal)  # As in uvicorn, an import cannot take them.
         new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.SelectorEventLoop

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias, TypeVar
 
 from onbudget.deadlines.blocks import POLL_INTERVAL
-from onbudget.deadlines.scope import RequestDeadline
+from onbudget.deadlines.scope import READ_DELAYS, RequestDeadline, write_delays
 from onbudget.deadlines.timers import EPSILON, Timer
 from onbudget.durations import format_duration
 from onbudget.http.semantics import READS
@@ -13,7 +13,7 @@ from onbudget.middleware.asgi import Message, Receive, Scope, Send, discard, has
 from onbudget.middleware.budget import body_limit
 from onbudget.middleware.budget.disconnects import Disconnects
 from onbudget.middleware.budget.handler_task import send_empty_response
-from onbudget.middleware.budget.log_hints import budget_hint
+from onbudget.middleware.budget.log_hints import budget_hint, with_waits
 from onbudget.middleware.budget.receive_buffer import ReceiveBuffer
 from onbudget.middleware.budget.state import (
     CALLER_LEFT,
@@ -76,7 +76,12 @@ class Budget(BudgetState):
         # A write follows only its route's budget, so that a caller cannot stop it half way.
         shortened = is_read and caller_budget < route_budget
         budget = caller_budget if shortened else route_budget
-        self.deadline = RequestDeadline(timers.clock, now + budget, budget, None, shortened)
+        delays = READ_DELAYS
+        if not is_read:
+            delays = write_delays(overrun, transaction=context.route.settings.transaction)
+        self.deadline = RequestDeadline(
+            timers.clock, now + budget, budget, None, shortened, delays, overrun
+        )
         self.handler = self.gave_up_at = self.status = None
         self.answered_at = self.left_at_answer = 0.0
         self._buffer: ReceiveBuffer | None = None
@@ -191,7 +196,7 @@ class Budget(BudgetState):
             return
         self.expired, self.gave_up_at = True, self.gave_up_at or now
         # The 504 has its own task, so that it is on time whatever the handler does.
-        hint = budget_hint(self.scope, shortened=self.deadline.shortened)
+        hint = with_waits(self.deadline, budget_hint(self.scope, shortened=self.deadline.shortened))
         self._sending_504 = self.start_task(self._send_504(self._send, hint))
         self._send = discard
         if self.is_read:
@@ -226,6 +231,8 @@ class Budget(BudgetState):
         self.state, self.gave_up_at = CALLER_LEFT, self.timers.clock()
         if self.is_read:
             self.deadline.at = self.gave_up_at  # A thread can see this, but cannot be cancelled.
+            if self.deadline.waits is not None:
+                self.deadline.waits.check_all()
             if self._timer is not None:
                 self.timers.cancel(self._timer)
             self._begin_stop()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from onbudget.deadlines.blocks import POLL_INTERVAL
+from onbudget.deadlines.scope import begin_grace_for_cancellation
 from onbudget.middleware.asgi import Message
 from onbudget.middleware.budget.receive_buffer import ReceiveBuffer
 from onbudget.middleware.budget.state import FINISHED, TIMED, BudgetState
@@ -39,6 +40,7 @@ class Disconnects:
                     await self._hold_back()
                 while budget.state in TIMED and budget.is_protected():
                     await asyncio.sleep(POLL_INTERVAL)
+                begin_grace_for_cancellation(budget.deadline)  # The app may now cancel its view.
                 self.delivered = True
             return message
         finally:

@@ -2,16 +2,19 @@
 
 import json
 
-from onbudget.deadlines.scope import RequestDeadline
+from onbudget.deadlines.scope import NEARLY_OVER, RequestDeadline
 from onbudget.errors import Error, causes
 from onbudget.http.paths import fold_ids
 from onbudget.middleware.asgi import Scope
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.paths import route_template
 
-_NEARLY_OVER = 0.01
-"""A call gives up a moment before its deadline, when no attempt fits any more."""
 _SETTINGS = {"total": "total", "ladder": "timeouts", "headers": "header_timeout"}
+
+
+def with_waits(request: RequestDeadline, hint: str) -> str:
+    """`hint`, after a sentence on where the request's time went."""
+    return f"{request.waits.describe()} {hint}".lstrip() if request.waits else hint
 
 
 def budget_hint(scope: Scope, *, shortened: bool) -> str:
@@ -29,9 +32,13 @@ def budget_hint(scope: Scope, *, shortened: bool) -> str:
 
 
 def error_hint(scope: Scope, error: BaseException) -> str:
-    limit = next((cause.limit for cause in causes(error) if isinstance(cause, Error)), None)
     request: RequestDeadline = scope[CONTEXT].budget.deadline
-    if limit == "budget" and request.left() < _NEARLY_OVER:
+    return with_waits(request, _setting_hint(scope, request, error))
+
+
+def _setting_hint(scope: Scope, request: RequestDeadline, error: BaseException) -> str:
+    limit = next((cause.limit for cause in causes(error) if isinstance(cause, Error)), None)
+    if limit == "budget" and request.left() < NEARLY_OVER:
         return budget_hint(scope, shortened=request.shortened)
     if limit == "budget":
         return "A `deadline()` block in the handler ran out."

@@ -20,11 +20,9 @@ from typing import Any
 from onbudget.deadlines.blocks import has_detached_block
 from onbudget.deadlines.scope import RequestDeadline
 from onbudget.deadlines.timers import Timers
+from onbudget.deadlines.wait_log import GRACE
 from onbudget.middleware.asgi import Scope
 from onbudget.middleware.budget.handler_task import HandlerTask
-
-CLEAN_UP = 1.0
-"""A handler whose call has just failed is probably in a `finally` block. It gets this long."""
 
 
 class State(Enum):
@@ -73,9 +71,14 @@ class BudgetState:
         return self.deadline.left() < -self.overrun and not has_detached_block(self.deadline)
 
     def is_protected(self) -> bool:
-        """Whether the handler is cleaning up after a failed call, or is in a `detached()` block."""
-        clean_up_ends = min(self.deadline.clean_up_began, self.stop_began) + CLEAN_UP
-        return self.timers.clock() < clean_up_ends or has_detached_block(self.deadline)
+        """Whether the handler is probably in a `finally` block after a failed call, is in a wait
+        that ends by itself, or is in a `detached()` block."""
+        clean_up_ends = min(self.deadline.clean_up_began, self.stop_began) + GRACE
+        return (
+            self.timers.clock() < clean_up_ends
+            or self.deadline.delays_cancellation()
+            or has_detached_block(self.deadline)
+        )
 
     def start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.timers.loop.create_task(work, context=contextvars.Context())

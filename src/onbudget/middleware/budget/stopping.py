@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from onbudget.deadlines.blocks import POLL_INTERVAL
+from onbudget.deadlines.scope import begin_grace_for_cancellation
 from onbudget.middleware import frameworks
 from onbudget.middleware.asgi import Scope
 from onbudget.middleware.budget.cancel_points import add_cancel_points
@@ -24,13 +25,19 @@ async def stop_handler(budget: BudgetState, disconnects: Disconnects) -> None:
         if await _is_safe_to_stop(budget) and not disconnects.delivered:
             if disconnects.listeners:
                 # An app that listens for a disconnect, as Django does, cancels its handler itself.
-                budget.stopped = True
+                _mark_stopped(budget)
                 disconnects.wake_listeners()
             elif (handler := budget.handler) and _can_cancel(handler, budget.scope):
-                budget.stopped = True
+                _mark_stopped(budget)
                 handler.cancel()
                 return
         await asyncio.sleep(POLL_INTERVAL)
+
+
+def _mark_stopped(budget: BudgetState) -> None:
+    if not budget.stopped:
+        begin_grace_for_cancellation(budget.deadline)
+    budget.stopped = True
 
 
 async def _is_safe_to_stop(budget: BudgetState) -> bool:

@@ -1,0 +1,244 @@
+"""The rules by which the deadline ends a wait in another library.
+
+An integration puts one of these classes, as a `with` block, around an operation. It says what kind
+of operation that is and how to stop it. Which deadline applies, and when, is decided here and in
+`scope.py`. Make a wait only if `current_deadline` is set.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Self
+
+from onbudget.deadlines.cancel_scope import CancelScope
+from onbudget.deadlines.queues import Timed, queued
+from onbudget.deadlines.scope import (
+    CALL,
+    QUEUE,
+    DeadlineScope,
+    WaitKind,
+    begin_clean_up,
+    current_deadline,
+    request_deadline,
+)
+from onbudget.deadlines.timers import Timer, loop_timers
+from onbudget.deadlines.watchdog import watchdog
+from onbudget.durations import format_duration
+from onbudget.errors import DeadlineExceeded
+
+SHORTEST_WAIT = 0.001
+"""Less time than this counts as none. Several libraries round it to 0, and read 0 as unlimited."""
+
+_MAX_CUT = 64
+
+
+@cache
+def deadline_error(library_error: type[BaseException]) -> type[DeadlineExceeded]:
+    """A `DeadlineExceeded` that can also be caught as `library_error`, if Python allows that."""
+    with suppress(TypeError):  # Two classes written in C may have layouts that do not combine.
+        bases = DeadlineExceeded, library_error
+        return type("DeadlineExceeded", bases, {"__module__": "onbudget"})
+    return DeadlineExceeded
+
+
+class Wait:
+    """A wait that the library ends by itself, because the integration gives it `timeout()`.
+
+    Entering raises `DeadlineExceeded` if no time is left. An error that leaves the block becomes
+    `DeadlineExceeded` if the wait was cut, or if it is one of `timeouts` and the time is up.
+    """
+
+    error: Callable[[str], DeadlineExceeded] = DeadlineExceeded
+    timeouts: tuple[type[BaseException], ...] = ()
+    keeps_result = True
+    """A result that arrives just after the cut is whole, so the caller gets it."""
+    is_clean_up = False
+    """It gets the grace even if nothing has been cut before it."""
+
+    was_cut = _in_grace = False
+
+    def __init__(self, name: str, kind: WaitKind = CALL, key: Hashable = None) -> None:
+        """`name` is for messages, such as "a query", and holds no user data. `key` tells a retry
+        of this operation from another operation of the same name. It is never shown."""
+        self.name, self.kind, self.key = name, kind, key
+        self.is_queue = kind == QUEUE
+        self.scope = current_deadline.get()
+        self._timed = queued(name) if self.is_queue else Timed(name)
+
+    def is_exempt(self) -> bool:
+        """Whether it must never be cut, as a COMMIT. This is asked only when the time is up."""
+        return False
+
+    def left(self) -> float:
+        """The seconds until the wait is cut. Infinite if no deadline applies to it."""
+        left, scope = math.inf, self.scope
+        while scope is not None:
+            at = scope.cuts_at(self.kind)
+            if self._in_grace and scope.waits is not None:
+                at = max(at, scope.waits.grace_ends)
+            if (own := at - scope.clock()) < left:
+                left = own
+            scope = scope.parent
+        return math.inf if left < SHORTEST_WAIT and self.is_exempt() else left
+
+    def timeout(self, own: float | None = None) -> float | None:
+        """The timeout to give the library: the user's `own`, or less. It is never zero for us."""
+        if (left := self.left()) == math.inf or (own is not None and own <= left):
+            return own
+        return max(left, SHORTEST_WAIT)
+
+    def check_pause(self, seconds: float) -> None:
+        """Raise now if a library is about to sleep past the deadline, before a retry."""
+        if self.left() - seconds < SHORTEST_WAIT:
+            self._note_cut(work_was_sent=False)
+            raise self.error(f"No time was left for a retry of {self.name}.")
+
+    def __enter__(self) -> Self:
+        if (left := self.left()) < SHORTEST_WAIT:
+            left = self._enter_late()
+        self._timed.__enter__()
+        scope = self.scope
+        while scope is not None:
+            scope.wait_log().watched[self] = None
+            scope = scope.parent
+        self._start(left)
+        return self
+
+    def _enter_late(self) -> float:
+        if self.is_clean_up:
+            for scope in self._expired_scopes():
+                scope.begin_grace()
+        identity = self.name, self.key
+        self._in_grace = not any(identity in each.wait_log().cut for each in self._expired_scopes())
+        if (left := self.left()) < SHORTEST_WAIT:
+            self._note_cut(work_was_sent=False)
+            raise self.error(f"No time was left for {self.name}.")
+        return left
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_ours = self._stop(error)
+        scope = self.scope
+        while scope is not None:
+            del scope.wait_log().watched[self]
+            scope = scope.parent
+        self._timed.__exit__(kind, error, traceback)
+        if error is None and (self.keeps_result or not self.was_cut):
+            return
+        if not (is_ours or (isinstance(error, self.timeouts) and self.left() < 2 * SHORTEST_WAIT)):
+            return
+        budget = min((scope.budget for scope in self._expired_scopes()), default=None)
+        self._note_cut(work_was_sent=True)
+        limit = "The deadline" if budget is None else f"The {format_duration(budget)} budget"
+        place = f"while waiting for {self.name}" if self.is_queue else f"during {self.name}"
+        cause = error if isinstance(error, Exception) else None
+        raise self.error(f"{limit} ran out {place}.") from cause
+
+    def _start(self, left: float) -> None:
+        """Arrange for `check` to be called after `left` seconds."""
+
+    def _stop(self, error: BaseException | None) -> bool:
+        """Undo `_start`. Returns whether the block is ending because we cut it."""
+        return False
+
+    def check(self) -> None:
+        """Cut the wait if its time is up. The deadline may have moved since it began."""
+
+    def delays_cancellation(self) -> bool:
+        """A cancellation would interrupt clean-up, or make a driver throw its connection away."""
+        return self.was_cut or self._in_grace or self.left() < SHORTEST_WAIT or self.is_exempt()
+
+    def _expired_scopes(self) -> Iterator[DeadlineScope]:
+        scope = self.scope
+        while scope is not None:
+            if scope.cuts_at(self.kind) - scope.clock() < 2 * SHORTEST_WAIT:
+                yield scope
+            scope = scope.parent
+
+    def _note_cut(self, *, work_was_sent: bool) -> None:
+        for scope in self._expired_scopes():
+            scope.begin_grace()
+            cut, identity = scope.wait_log().cut, (self.name, self.key)
+            if len(cut) < _MAX_CUT and identity not in cut:
+                cut.append(identity)
+        # A statement in an open transaction is rolled back, and a queued job has not started.
+        request = request_deadline()
+        unsure = (work_was_sent and self.kind == CALL) or bool(request and request.has_committed)
+        begin_clean_up(wait_abandoned=unsure)
+
+
+class SyncWait(Wait):
+    """A wait in a thread. At the deadline, the watchdog's thread calls `abort`."""
+
+    _cut_at = 0.0
+
+    def abort(self, since_cut: float) -> float | None:
+        """Make the operation end, without blocking. It is never called after the block has ended.
+
+        Returns the seconds after which it wants to be called again, if the block still runs then.
+        """
+        raise NotImplementedError
+
+    def _start(self, left: float) -> None:
+        if left < math.inf:
+            watchdog.add(self, left)
+
+    def _stop(self, error: BaseException | None) -> bool:
+        watchdog.remove(self)
+        return self.was_cut and isinstance(error, Exception | None)
+
+    def check(self) -> None:
+        if not self.was_cut and self.left() < SHORTEST_WAIT:
+            watchdog.hurry(self)
+
+    def on_due(self, now: float) -> float | None:
+        if not self.was_cut:
+            if (left := self.left()) >= SHORTEST_WAIT / 10:
+                return left
+            self.was_cut, self._cut_at = True, now
+        return self.abort(now - self._cut_at)
+
+
+class AsyncWait(Wait):
+    """A wait in a task. At the deadline, the event loop calls `abort`."""
+
+    _timer: Timer | None = None
+    _cut_at = 0.0
+
+    def abort(self, since_cut: float) -> float | None:
+        """As for `SyncWait`. This default cancels the task, up to the end of the block."""
+        self._cancel_scope.cancel()
+        return None
+
+    def _start(self, left: float) -> None:
+        self._timers = timers = loop_timers()
+        self._cancel_scope = CancelScope(timers.loop)
+        if left < math.inf:
+            self._timer = timers.schedule(timers.clock() + left, self._on_due)
+
+    def _stop(self, error: BaseException | None) -> bool:
+        if self._timer is not None:
+            self._timers.cancel(self._timer)
+            self._timer = None
+        if not self.was_cut:
+            return False
+        by_others = self._cancel_scope.cancelled_by_others()
+        self._cancel_scope.uncancel()
+        return not by_others and isinstance(error, Exception | asyncio.CancelledError | None)
+
+    def check(self) -> None:
+        if self._timer is not None and not self.was_cut:
+            self._timers.cancel(self._timer)
+            self._on_due()
+
+    def _on_due(self) -> None:
+        now = self._timers.clock()
+        if not self.was_cut and (left := self.left()) >= SHORTEST_WAIT / 10:
+            again: float | None = left
+        else:
+            if not self.was_cut:
+                self.was_cut, self._cut_at = True, now
+            again = self.abort(now - self._cut_at)
+        if again is not None and again < math.inf:
+            self._timer = self._timers.schedule(now + again, self._on_due)

@@ -1,0 +1,223 @@
+"""The rules for instrumented waits, with a stand-in for a library, on a virtual clock."""
+
+import asyncio
+import threading
+
+import pytest
+from starlette.responses import Response
+
+from onbudget import ConfigError, DeadlineExceeded, Middleware, Policy, deadline, queued, retry
+from onbudget.deadlines.scope import CALL, QUEUE, STATEMENT, note_commit
+from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait, deadline_error
+from tests.middleware.asgi import Caller
+
+virtual = pytest.mark.looptime
+HANG = 1000
+TRANSACTION = {"POST /": {"transaction": True}}
+
+
+class Commit(AsyncWait):
+    def is_exempt(self):
+        return True
+
+
+async def wait(seconds=HANG, kind=CALL, key=None, name="a query", using=AsyncWait):
+    with using(name, kind, key):
+        await asyncio.sleep(seconds)
+
+
+def now():
+    return round(asyncio.get_running_loop().time(), 3)
+
+
+async def handle(work, method="GET", leave_at=None, **options):
+    """When `work` ended under a budget of 1 s and an overrun of 2 s, and with which error."""
+    ended = []
+
+    async def app(scope, receive, send):
+        try:
+            await work()
+            ended.append((now(), None))
+        except BaseException as error:
+            ended.append((now(), type(error)))
+            raise
+        await Response()(scope, receive, send)
+
+    caller = Caller(Middleware(app, budget=1, overrun=2, **options), method)
+    if leave_at:
+        await asyncio.sleep(leave_at)
+        caller.leave()
+    await caller
+    return ended[0]
+
+
+@virtual
+@pytest.mark.parametrize(
+    ("method", "routes", "kind", "expected"),
+    [
+        *(("GET", {}, kind, (1, DeadlineExceeded)) for kind in (CALL, QUEUE, STATEMENT)),
+        ("POST", {}, STATEMENT, (3, DeadlineExceeded)),
+        ("POST", {}, QUEUE, (3, asyncio.CancelledError)),
+        ("POST", {}, CALL, (3, asyncio.CancelledError)),
+        ("POST", TRANSACTION, STATEMENT, (1, DeadlineExceeded)),
+        ("POST", TRANSACTION, QUEUE, (1, DeadlineExceeded)),
+        ("POST", TRANSACTION, CALL, (3, asyncio.CancelledError)),
+    ],
+)
+async def test_when_each_kind_of_wait_ends(method, routes, kind, expected):
+    assert await handle(lambda: wait(kind=kind), method, routes=routes) == expected
+
+
+@virtual
+async def test_a_disconnect_ends_the_wait_of_a_read():
+    assert await handle(wait, leave_at=0.3) == (0.3, DeadlineExceeded)
+
+
+@virtual
+async def test_after_a_commit_a_transaction_route_is_no_longer_cut_at_its_budget():
+    async def commit_and_read_back():
+        note_commit()
+        await wait(1.5, STATEMENT)
+
+    assert await handle(commit_and_read_back, "POST", routes=TRANSACTION) == (1.5, None)
+
+
+@virtual
+async def test_a_block_in_a_write_ends_its_wait_at_its_own_deadline():
+    async def work():
+        with deadline(1.5):
+            await wait()
+
+    assert await handle(work, "POST") == (1.5, DeadlineExceeded)
+
+
+@virtual
+async def test_retry_cuts_no_call_in_a_write():
+    @retry(Policy(timeouts=[0.1, 0.1]))
+    def limits():
+        return [Wait("a query", kind).timeout() is None for kind in (CALL, STATEMENT)]
+
+    async def work():
+        assert limits() == [True, False]
+
+    assert limits() == [False, False]
+    assert await handle(work, "POST") == (0, None)
+
+
+@virtual
+async def test_a_ladder_rescues_an_instrumented_wait():
+    waits = [HANG, 0.1]
+
+    @retry(Policy(timeouts=[1, 1], backoff=0))
+    async def query():
+        await wait(waits.pop(0))
+
+    await query()
+    assert now() == 1.1
+
+
+@virtual
+@pytest.mark.parametrize("first", [wait, lambda: asyncio.sleep(HANG)])
+async def test_clean_up_runs_in_the_grace_and_no_longer(first):
+    done = []
+
+    async def work():
+        try:
+            await first()
+        finally:
+            await wait(0.4, key="unlock")
+            done.append(now())
+            await wait(key="endless")
+
+    assert await handle(work) == (2, DeadlineExceeded)
+    assert done == [1.4]
+
+
+@virtual
+async def test_a_retry_of_what_was_cut_gets_no_grace():
+    with deadline(1):
+        for _ in range(3):
+            with pytest.raises(DeadlineExceeded):
+                await wait(key="select")
+    assert now() == 1
+
+
+@virtual
+async def test_an_async_block_lets_the_wait_and_its_clean_up_end_by_themselves():
+    with pytest.raises(DeadlineExceeded, match="The 1 s budget ran out during a query"):
+        async with deadline(1):
+            try:
+                await wait()
+            finally:
+                await wait(0.4, key="unlock")
+    assert now() == 1.4 and not asyncio.current_task().cancelling()
+
+
+@virtual
+async def test_a_commit_is_neither_cut_nor_cancelled():
+    assert await handle(lambda: wait(30, STATEMENT, using=Commit), "POST") == (30, None)
+    with deadline(0):
+        await wait(1, STATEMENT, using=Commit)
+
+
+@virtual
+async def test_jobs_outlive_a_response_and_a_block_that_ended_in_time():
+    jobs = []
+
+    async def start_job():
+        jobs.append(asyncio.create_task(wait(5)))
+        await asyncio.sleep(0.1)
+
+    await handle(start_job)
+    with deadline(1):
+        await start_job()
+    assert await asyncio.gather(*jobs) == [None, None]
+
+
+@virtual
+async def test_somebody_elses_cancellation_is_not_turned_into_an_error():
+    with deadline(1):
+        task = asyncio.create_task(wait())
+        await asyncio.sleep(0.5)
+        task.cancel()
+        await asyncio.wait([task])
+    assert task.cancelled()
+
+
+@virtual
+async def test_the_log_of_a_504_says_where_the_time_went(caplog):
+    async def work():
+        with queued("the pool"):
+            await asyncio.sleep(0.61)
+        await wait(key="secret")
+
+    await handle(work)
+    assert "It waited 610 ms for the pool, then 390 ms in a query." in caplog.text
+    assert "secret" not in caplog.text
+    with pytest.raises(ConfigError, match="needs a name"):
+        queued(None)
+
+
+def test_the_watchdog_ends_a_wait_in_a_thread_and_repeats_if_asked():
+    class Blocking(SyncWait):
+        error = deadline_error(KeyError)
+
+        def abort(self, since_cut):
+            calls.append(since_cut)
+            return ended.set() if len(calls) == 3 else 0.001
+
+    calls, ended = [], threading.Event()
+    with pytest.raises(KeyError) as caught, deadline(0.02), Blocking("a lock"):
+        assert ended.wait(20)
+        raise OSError
+    assert isinstance(caught.value, DeadlineExceeded) and calls[0] == 0 < calls[1] < calls[2]
+
+
+def test_a_library_gets_the_shorter_timeout_and_never_zero():
+    assert (Wait("a call").timeout(), Wait("a call").timeout(7)) == (None, 7)
+    with deadline(5):
+        assert Wait("a call").timeout(2) == 2 < Wait("a call").timeout(7) <= 5
+        with pytest.raises(DeadlineExceeded, match="No time was left for a retry of a call"):
+            Wait("a call").check_pause(6)
+    with deadline(0):
+        assert Wait("a call").timeout() > 0
