@@ -1,0 +1,37 @@
+"""Recognise the SQL that ends a transaction or a savepoint, because that is never cut."""
+
+import re
+from collections.abc import Iterator
+
+_WORDS = r"(?:(?P<commit>COMMIT|END|PREPARE\s+TRANSACTION)|ROLLBACK|ABORT|RELEASE)\b"
+_ENDING = re.compile(rf"\s*{_WORDS}", re.IGNORECASE)
+_MAY_START_AN_ENDING = re.compile(rf"\s*(?:{_WORDS}|--|/\*)", re.IGNORECASE)
+_MAY_HOLD_AN_ENDING = re.compile(rf";\s*(?:{_WORDS}|--|/\*)", re.IGNORECASE)
+_COMMENT_OR_QUOTE = re.compile(
+    r"""(?P<comment>--[^\n]*|/\*.*?(?:\*/|\Z))
+    | \b[eE]'(?:[^'\\]|\\.|'')*+'? | '[^']*'? | "[^"]*"?
+    | (?<![\w$])(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z)""",
+    re.DOTALL | re.VERBOSE,
+)
+
+
+def ends_transaction(sql: object) -> bool:
+    """Whether one of its statements is COMMIT, END, ROLLBACK, ABORT, RELEASE or PREPARE
+    TRANSACTION. Anything but `str` and `bytes` is not."""
+    return any(_endings(sql))
+
+
+def is_commit(sql: object) -> bool:
+    """Whether one of its statements is COMMIT, END or PREPARE TRANSACTION."""
+    return bool(endings := _endings(sql)) and any(ending["commit"] for ending in endings)
+
+
+def _endings(sql: object) -> Iterator[re.Match[str]] | tuple[()]:
+    if not isinstance(sql, str):
+        if not isinstance(sql, bytes):
+            return ()
+        sql = sql.decode("latin-1")
+    if not (_MAY_START_AN_ENDING.match(sql) or (";" in sql and _MAY_HOLD_AN_ENDING.search(sql))):
+        return ()
+    bare = _COMMENT_OR_QUOTE.sub(lambda found: " " if found["comment"] else "?", sql)
+    return filter(None, map(_ENDING.match, bare.split(";")))
