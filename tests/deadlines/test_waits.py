@@ -1,14 +1,28 @@
 """The rules for instrumented waits, with a stand-in for a library, on a virtual clock."""
 
 import asyncio
+import contextvars
+import multiprocessing
 import threading
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from starlette.responses import Response
 
-from onbudget import ConfigError, DeadlineExceeded, Middleware, Policy, deadline, queued, retry
+from onbudget import (
+    ConfigError,
+    DeadlineExceeded,
+    Middleware,
+    Policy,
+    deadline,
+    queued,
+    remaining,
+    retry,
+)
 from onbudget.deadlines.scope import CALL, QUEUE, STATEMENT, note_commit
 from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait, deadline_error
+from onbudget.deadlines.watchdog import Watchdog
+from tests.conftest import eventually
 from tests.middleware.asgi import Caller
 
 virtual = pytest.mark.looptime
@@ -221,3 +235,140 @@ def test_a_library_gets_the_shorter_timeout_and_never_zero():
             Wait("a call").check_pause(6)
     with deadline(0):
         assert Wait("a call").timeout() > 0
+
+
+class Sleep(SyncWait):
+    def run(self, entered=lambda: None):
+        self.woken = threading.Event()
+        with self:
+            entered()
+            if self.woken.wait(20):
+                raise OSError
+
+    def abort(self, since_cut):
+        self.woken.set()
+
+
+async def on_another_loop(entered):
+    with AsyncWait("a query"):
+        entered()
+        await asyncio.sleep(20)
+
+
+@pytest.mark.parametrize("budget", [60, "none"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda entered: Sleep("a query").run(entered),
+        lambda entered: asyncio.run(on_another_loop(entered), debug=True),
+    ],
+)
+async def test_a_disconnect_reaches_a_wait_in_a_thread_even_with_no_budget(work, budget):
+    entered, errors = threading.Event(), []
+
+    async def app(scope, receive, send):
+        errors.extend(
+            await asyncio.gather(asyncio.to_thread(work, entered.set), return_exceptions=True)
+        )
+
+    caller = Caller(Middleware(app, budget=budget))
+    await asyncio.to_thread(entered.wait, 20)
+    caller.leave()
+    await caller
+    assert [type(error) for error in errors] == [DeadlineExceeded]
+
+
+@virtual
+@pytest.mark.parametrize(("leave_at", "ends_at"), [(None, 4), (2, 2)])
+async def test_a_wait_is_not_cut_while_the_budget_is_paused_for_a_body(leave_at, ends_at):
+    async def app(scope, receive, send):
+        waiting = asyncio.create_task(wait())
+        waiting.add_done_callback(lambda _: ended.append((now(), type(waiting.exception()))))
+        reading = asyncio.create_task(receive())
+        if leave_at:
+            await asyncio.sleep(leave_at)
+        await asyncio.wait([reading, waiting])
+
+    async def receive():
+        await asyncio.sleep(leave_at or 3)
+        return {"type": "http.disconnect" if leave_at else "http.request"}
+
+    async def server(scope, _, send):
+        await Middleware(app, budget=1)(scope, receive, send)
+
+    ended = []
+    await Caller(server, headers={"content-length": "1"})
+    assert ended == [(ends_at, DeadlineExceeded)]
+
+
+@virtual
+async def test_clean_up_that_begins_just_before_the_deadline_gets_the_grace():
+    with deadline(1):
+        await asyncio.sleep(0.9985)
+        with pytest.raises(DeadlineExceeded):
+            Wait("a call").check_pause(1)
+        await wait(0.4, key="unlock")
+
+
+@virtual
+async def test_tasks_may_share_one_queued(caplog):
+    shared = queued("the lock")
+
+    async def after(delay, seconds):
+        await asyncio.sleep(delay)
+        with shared:
+            await asyncio.sleep(seconds)
+
+    async def work(*waits):
+        await asyncio.gather(*(after(*each) for each in waits))
+        await asyncio.sleep(HANG)
+
+    await asyncio.gather(handle(lambda: work((0, 0.3), (0.1, 0.4))), after(0.2, 0.6))
+    assert "It waited 700 ms for the lock." in caplog.text
+
+
+@virtual
+async def test_a_wait_that_ends_in_another_context_begins_its_own_requests_clean_up():
+    class Timeout(Wait):
+        timeouts = (KeyError,)
+
+    async def work():
+        note_commit()
+        waiting = Timeout("a query", STATEMENT).__enter__()
+        await asyncio.sleep(2.999)
+        with pytest.raises(DeadlineExceeded):
+            contextvars.Context().run(waiting.__exit__, KeyError, KeyError(), None)
+        assert waiting.scope.wait_abandoned and not waiting.scope.waits.watched
+
+    assert await handle(work, "POST") == (2.999, None)
+
+
+def test_the_watchdog_forgets_a_wait_that_ends_while_others_are_called():
+    class Ending:
+        def on_due(self, now):
+            calls.append(self)
+            for each in waits:
+                watchdog.remove(each)
+            return 0.0
+
+    watchdog, calls, waits = Watchdog(), [], [Ending(), Ending()]
+    with watchdog._lock:
+        for each in waits:
+            watchdog.add(each, 0)
+    eventually(lambda: calls)
+    with watchdog._lock:
+        assert calls == waits[:1] and not watchdog._due
+
+
+def cut_in_a_child():
+    inherited = remaining()
+    with pytest.raises(DeadlineExceeded), deadline(0.01):
+        Sleep("a lock").run()
+    return inherited
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_no_deadline_and_its_own_watchdog():
+    fork = multiprocessing.get_context("fork")
+    with deadline(60), Sleep("a lock"), ProcessPoolExecutor(1, fork) as pool:
+        assert pool.submit(cut_in_a_child).result(30) is None

@@ -1,46 +1,75 @@
 """Report how long a request waits, and for what."""
 
+from contextlib import suppress
 from typing import Self
 
-from onbudget.deadlines.scope import DeadlineScope, request_deadline
+from onbudget.deadlines.scope import RequestDeadline, request_deadline
 from onbudget.errors import ConfigError
 
 
 class Timed:
-    """A `with` block whose time is added to the current request's log of waits."""
+    """A `with` block whose time is added to the current request's log of waits. Every wait is
+    reported through one of these. It may end in another thread or context."""
 
-    is_queue = False
-    _request: DeadlineScope | None = None
+    request: RequestDeadline | None = None
+    _began: float | None = None
+    _before_pause = 0.0
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, is_queue: bool = False) -> None:
+        self.name, self.is_queue = name, is_queue
 
     def __enter__(self) -> Self:
-        if (request := request_deadline()) is not None:
-            self._request, self._began = request, request.clock()
-            request.wait_log().running[self] = None
+        self.request = request = request_deadline()
+        if request is not None:
+            self._began = request.clock()
+            (request.waits or request.wait_log()).running[self] = None
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._request is not None:
-            log = self._request.wait_log()
-            del log.running[self]
-            log.add_time(self.name, self.is_queue, self._request.clock() - self._began)
+        if (request := self.request) is not None and (log := request.waits) is not None:
+            log.running.pop(self, None)
+            log.add_time(self.name, self.is_queue, self.elapsed())
+            self.request, self._before_pause = None, 0.0
 
     def elapsed(self) -> float:
-        return 0.0 if self._request is None else self._request.clock() - self._began
+        request, began = self.request, self._began
+        if request is None or began is None:
+            return self._before_pause
+        return self._before_pause + request.clock() - began
+
+    def pause(self) -> None:
+        """Stop counting, because a wait inside this one counts the time."""
+        self._before_pause, self._began = self.elapsed(), None
+
+    def resume(self) -> None:
+        if self.request is not None and self._began is None:
+            self._began = self.request.clock()
 
 
-class queued(Timed):
+class queued:
     """Mark a wait for something scarce, such as a lock or a pool, in sync or async code.
 
     Put only the wait in the block, and not the work that follows it. The block reports the wait,
-    and does not interrupt it. `name` appears in logs, so it must not hold user data.
+    and does not interrupt it. `name` appears in logs, so it must not hold user data. Tasks and
+    threads may share one instance.
     """
-
-    is_queue = True
 
     def __init__(self, name: str) -> None:
         if not (isinstance(name, str) and name):
             raise ConfigError(f'queued({name!r}) needs a name, such as "the report lock".')
-        super().__init__(name)
+        self.name = name
+        self._open: dict[Timed, RequestDeadline | None] = {}
+
+    def __enter__(self) -> Self:
+        wait = Timed(self.name, is_queue=True).__enter__()
+        self._open[wait] = wait.request
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # It does not matter which of one request's waits ends, because their sum is the same.
+        request, waits = request_deadline(), self._open.copy()
+        for wait in [each for each, its in waits.items() if its is request] or waits:
+            with suppress(KeyError):  # Another thread has just ended that one.
+                del self._open[wait]
+                wait.__exit__(kind, error, traceback)
+                return

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,11 +13,13 @@ from typing import Literal, TypeAlias
 from onbudget.deadlines.timers import Clock
 from onbudget.deadlines.wait_log import GRACE, WaitLog
 
-WaitKind: TypeAlias = Literal["call", "queue", "statement"]
+WaitKind: TypeAlias = Literal["call", "queue", "thread", "statement"]
 CALL: WaitKind = "call"
 """Any operation whose effect is unknown if it is cut, such as an HTTP call or a Redis command."""
 QUEUE: WaitKind = "queue"
 """A wait for a pool. The work has not started."""
+THREAD: WaitKind = "thread"
+"""A wait for a thread pool. This job has not started, but an earlier one may have committed."""
 STATEMENT: WaitKind = "statement"
 """A statement inside an open database transaction, which is rolled back if it is cut."""
 
@@ -25,14 +29,14 @@ Delays: TypeAlias = dict[WaitKind, float]
 NEARLY_OVER = 0.01
 """A call gives up a moment before its deadline, when no attempt fits any more."""
 
-READ_DELAYS: Delays = {CALL: 0.0, QUEUE: 0.0, STATEMENT: 0.0}
+READ_DELAYS: Delays = {CALL: 0.0, QUEUE: 0.0, THREAD: 0.0, STATEMENT: 0.0}
 
 
 def write_delays(overrun: float, *, transaction: bool) -> Delays:
     """A write is never left half done, so it is cut only where its rollback is clean."""
     if transaction:
-        return {CALL: math.inf, QUEUE: 0.0, STATEMENT: 0.0}
-    return {CALL: math.inf, QUEUE: math.inf, STATEMENT: overrun}
+        return {CALL: math.inf, QUEUE: 0.0, THREAD: 0.0, STATEMENT: 0.0}
+    return {CALL: math.inf, QUEUE: math.inf, THREAD: math.inf, STATEMENT: overrun}
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +72,8 @@ class DeadlineScope:
 
     def wait_log(self) -> WaitLog:
         if self.waits is None:
-            self.waits = WaitLog()
+            log = WaitLog()
+            self.waits = self.waits or log  # Another thread may have made one meanwhile.
         return self.waits
 
     def delays_cancellation(self) -> bool:
@@ -107,16 +112,28 @@ class RequestDeadline(DeadlineScope):
     """A timeout has ended one of the handler's waits, so that work may still be going on."""
     thread_jobs: dict[object, Callable[[], bool]] | None = None
     """Its unfinished jobs in threads. The hooks in `threads.py` keep this up to date."""
+    paused_since: float | None = None
+    """The budget is not running, because we wait for a body. `at` moves when that wait ends."""
 
     def cuts_at(self, kind: WaitKind) -> float:
-        return self.at + self.delays[kind]
+        # Read before `at`, because the loop moves `at` and then ends the pause.
+        paused = 0.0 if (since := self.paused_since) is None else self.clock() - since
+        return self.at + paused + self.delays[kind]
 
 
 current_deadline: ContextVar[DeadlineScope | None] = ContextVar("onbudget.deadline", default=None)
 
+if sys.platform != "win32":
+    # A pool's worker may be forked during a request, and nothing would ever lift its copy.
+    os.register_at_fork(after_in_child=lambda: current_deadline.set(None))
+
 
 def request_deadline() -> RequestDeadline | None:
     scope = current_deadline.get()
+    return scope if scope is None or isinstance(scope, RequestDeadline) else request_of(scope)
+
+
+def request_of(scope: DeadlineScope | None) -> RequestDeadline | None:
     while scope is not None and scope.parent is not None:
         scope = scope.parent
     return scope if isinstance(scope, RequestDeadline) else None
@@ -128,12 +145,13 @@ def in_a_write(scope: DeadlineScope) -> bool:
     return isinstance(scope, RequestDeadline) and scope.delays is not READ_DELAYS
 
 
-def begin_clean_up(*, wait_abandoned: bool = False) -> None:
+def begin_clean_up(scope: DeadlineScope | None = None, *, wait_abandoned: bool = False) -> None:
     """Tell the request, if there is one, that its handler is about to get a failure."""
-    if request := request_deadline():
+    scope = scope or current_deadline.get()
+    if request := request_of(scope):
         request.clean_up_began = request.clock()
         request.wait_abandoned |= wait_abandoned
-    _begin_graces(current_deadline.get(), again=False)
+    _begin_graces(scope, again=False)
 
 
 def begin_grace_for_cancellation(scope: DeadlineScope) -> None:
@@ -154,6 +172,13 @@ def note_commit() -> None:
     if (request := request_deadline()) and request.delays is not READ_DELAYS:
         request.has_committed = True
         request.delays = write_delays(request.overrun, transaction=False)
+
+
+def note_thread_job(request: RequestDeadline | None) -> None:
+    """A job starts in a thread, where it may commit through a driver that we do not see. So from
+    now on, a write's waits for a thread are not cut: FastAPI serialises in a second job."""
+    if request is not None and request.delays is not READ_DELAYS:
+        request.delays[THREAD] = math.inf
 
 
 def remaining() -> float | None:

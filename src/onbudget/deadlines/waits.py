@@ -13,15 +13,17 @@ from functools import cache
 from typing import Self
 
 from onbudget.deadlines.cancel_scope import CancelScope
-from onbudget.deadlines.queues import Timed, queued
+from onbudget.deadlines.queues import Timed
 from onbudget.deadlines.scope import (
     CALL,
+    NEARLY_OVER,
     QUEUE,
+    THREAD,
     DeadlineScope,
     WaitKind,
     begin_clean_up,
     current_deadline,
-    request_deadline,
+    request_of,
 )
 from onbudget.deadlines.timers import Timer, loop_timers
 from onbudget.deadlines.watchdog import watchdog
@@ -32,6 +34,7 @@ SHORTEST_WAIT = 0.001
 """Less time than this counts as none. Several libraries round it to 0, and read 0 as unlimited."""
 
 _MAX_CUT = 64
+_QUEUES = QUEUE, THREAD
 
 
 @cache
@@ -63,9 +66,9 @@ class Wait:
         """`name` is for messages, such as "a query", and holds no user data. `key` tells a retry
         of this operation from another operation of the same name. It is never shown."""
         self.name, self.kind, self.key = name, kind, key
-        self.is_queue = kind == QUEUE
+        self.is_queue = kind in _QUEUES
         self.scope = current_deadline.get()
-        self._timed = queued(name) if self.is_queue else Timed(name)
+        self._timed = Timed(name, self.is_queue)
 
     def is_exempt(self) -> bool:
         """Whether it must never be cut, as a COMMIT. This is asked only when the time is up."""
@@ -96,15 +99,37 @@ class Wait:
             raise self.error(f"No time was left for a retry of {self.name}.")
 
     def __enter__(self) -> Self:
-        if (left := self.left()) < SHORTEST_WAIT:
-            left = self._enter_late()
-        self._timed.__enter__()
+        # It is listed before it reads the deadline, so that it cannot miss a disconnect.
         scope = self.scope
         while scope is not None:
-            scope.wait_log().watched[self] = None
+            (scope.waits or scope.wait_log()).watched[self] = None
             scope = scope.parent
-        self._start(left)
+        try:
+            if (left := self.left()) < SHORTEST_WAIT:
+                left = self._enter_late()
+            elif left < NEARLY_OVER and self._grace_is_running():
+                left = self._enter_late()  # What it cleans up after gave up a moment early.
+            self._start(left)
+        except BaseException:
+            self._unlist()
+            raise
+        self._timed.__enter__()
         return self
+
+    def _unlist(self) -> None:
+        scope = self.scope
+        while scope is not None:
+            if scope.waits is not None:
+                scope.waits.watched.pop(self, None)
+            scope = scope.parent
+
+    def _grace_is_running(self) -> bool:
+        scope = self.scope
+        while scope is not None:
+            if scope.waits is not None and scope.clock() < scope.waits.grace_ends:
+                return True
+            scope = scope.parent
+        return False
 
     def _enter_late(self) -> float:
         if self.is_clean_up:
@@ -118,14 +143,15 @@ class Wait:
         return left
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        is_ours = self._stop(error)
-        scope = self.scope
-        while scope is not None:
-            del scope.wait_log().watched[self]
-            scope = scope.parent
-        self._timed.__exit__(kind, error, traceback)
-        if error is None and (self.keeps_result or not self.was_cut):
-            return
+        try:
+            is_ours = self._stop(error)
+            self._timed.__exit__(kind, error, traceback)
+            if error is not None or (self.was_cut and not self.keeps_result):
+                self._raise_if_cut(error, is_ours)
+        finally:
+            self._unlist()  # Last, so that no cancellation slips in before the grace begins.
+
+    def _raise_if_cut(self, error: BaseException | None, is_ours: bool) -> None:
         if not (is_ours or (isinstance(error, self.timeouts) and self.left() < 2 * SHORTEST_WAIT)):
             return
         budget = min((scope.budget for scope in self._expired_scopes()), default=None)
@@ -163,15 +189,16 @@ class Wait:
             if len(cut) < _MAX_CUT and identity not in cut:
                 cut.append(identity)
         # A statement in an open transaction is rolled back, and a queued job has not started.
-        request = request_deadline()
+        request = request_of(self.scope)
         unsure = (work_was_sent and self.kind == CALL) or bool(request and request.has_committed)
-        begin_clean_up(wait_abandoned=unsure)
+        begin_clean_up(self.scope, wait_abandoned=unsure)
 
 
 class SyncWait(Wait):
     """A wait in a thread. At the deadline, the watchdog's thread calls `abort`."""
 
     _cut_at = 0.0
+    _hurried = False
 
     def abort(self, since_cut: float) -> float | None:
         """Make the operation end, without blocking. It is never called after the block has ended.
@@ -181,15 +208,17 @@ class SyncWait(Wait):
         raise NotImplementedError
 
     def _start(self, left: float) -> None:
-        if left < math.inf:
-            watchdog.add(self, left)
+        watchdog.add(self, left)  # Even with no budget, a disconnect may end it.
+        if self._hurried:
+            watchdog.hurry(self)
 
     def _stop(self, error: BaseException | None) -> bool:
         watchdog.remove(self)
         return self.was_cut and isinstance(error, Exception | None)
 
     def check(self) -> None:
-        if not self.was_cut and self.left() < SHORTEST_WAIT:
+        if not self.was_cut:
+            self._hurried = True
             watchdog.hurry(self)
 
     def on_due(self, now: float) -> float | None:
@@ -204,6 +233,8 @@ class AsyncWait(Wait):
     """A wait in a task. At the deadline, the event loop calls `abort`."""
 
     _timer: Timer | None = None
+    _loop: asyncio.AbstractEventLoop | None = None
+    """It is set while the block runs."""
     _cut_at = 0.0
 
     def abort(self, since_cut: float) -> float | None:
@@ -214,10 +245,12 @@ class AsyncWait(Wait):
     def _start(self, left: float) -> None:
         self._timers = timers = loop_timers()
         self._cancel_scope = CancelScope(timers.loop)
+        self._loop = timers.loop
         if left < math.inf:
             self._timer = timers.schedule(timers.clock() + left, self._on_due)
 
     def _stop(self, error: BaseException | None) -> bool:
+        self._loop = None
         if self._timer is not None:
             self._timers.cancel(self._timer)
             self._timer = None
@@ -228,8 +261,15 @@ class AsyncWait(Wait):
         return not by_others and isinstance(error, Exception | asyncio.CancelledError | None)
 
     def check(self) -> None:
-        if self._timer is not None and not self.was_cut:
-            self._timers.cancel(self._timer)
+        # The wait may be on another loop than the request's, as under `asyncio.run` in a thread.
+        if (loop := self._loop) is not None:
+            with suppress(RuntimeError):  # That loop has been closed.
+                loop.call_soon_threadsafe(self._check_on_loop)
+
+    def _check_on_loop(self) -> None:
+        if self._loop is not None and not self.was_cut:
+            if self._timer is not None:
+                self._timers.cancel(self._timer)
             self._on_due()
 
     def _on_due(self) -> None:

@@ -33,13 +33,14 @@ class Watchdog:
 
     def add(self, wait: Watched, seconds: float) -> None:
         with self._lock:
-            self._due[wait] = due = perf_counter() + seconds
-            if due < self._wakes_at:
+            if (due := perf_counter() + seconds) < self._wakes_at:
+                if not self._running:
+                    name = "onbudget-watchdog"
+                    threading.Thread(target=self._run, name=name, daemon=True).start()
+                    self._running = True
                 self._wakes_at = due
                 self._changed.notify()
-            if not self._running:
-                threading.Thread(target=self._run, name="onbudget-watchdog", daemon=True).start()
-                self._running = True
+            self._due[wait] = due
 
     def hurry(self, wait: Watched) -> None:
         with self._lock:
@@ -54,10 +55,7 @@ class Watchdog:
     def _run(self) -> None:
         with self._lock:
             while True:
-                now = perf_counter()
-                for wait, due in list(self._due.items()):
-                    if due <= now:
-                        self._due[wait] = now + _call(wait, now)
+                self._call_those_due(now := perf_counter())
                 # Waits that have ended leave their time here, which saves waking us for the next.
                 later = self._wakes_at if self._wakes_at > now else math.inf
                 self._wakes_at = min(later, *self._due.values(), math.inf)
@@ -66,6 +64,14 @@ class Watchdog:
                 if idle and not woken and not self._due:
                     self._running, self._wakes_at = False, math.inf
                     return
+
+    def _call_those_due(self, now: float) -> None:
+        # A wait may end in this thread, through an abort or through the garbage collector.
+        for wait, due in self._due.copy().items():
+            if due <= now and wait in self._due:
+                again = _call(wait, now)
+                if wait in self._due:
+                    self._due[wait] = now + again
 
 
 def _call(wait: Watched, now: float) -> float:

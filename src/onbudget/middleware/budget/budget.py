@@ -51,7 +51,6 @@ class Budget(BudgetState):
     Most requests are answered quickly, so each part is made only when it is first needed.
     """
 
-    _paused_since: float | None = None
     _sending_504: asyncio.Task[None]
     _stopping: asyncio.Task[None]
 
@@ -133,15 +132,16 @@ class Budget(BudgetState):
     async def pause_while(self, wait: Awaitable[T]) -> T:
         """The budget does not run while we wait for a body, whether it is this request's or that
         of an upload ahead of it. `read_timeout` limits that wait."""
-        if self.state is not RUNNING or self._paused_since is not None:
+        if self.state is not RUNNING or self.deadline.paused_since is not None:
             return await wait
-        self._paused_since = since = self.timers.clock()
+        self.deadline.paused_since = since = self.timers.clock()
         try:
             return await wait
         finally:
-            self._paused_since = None
             waited = self.timers.clock() - since
-            self.deadline.at += waited
+            if self.deadline.paused_since is not None:  # A disconnect may have ended the budget.
+                self.deadline.at += waited
+                self.deadline.paused_since = None
             self.began += waited
 
     def send(self, message: Message) -> Awaitable[None]:
@@ -189,8 +189,8 @@ class Budget(BudgetState):
     def _on_timer(self) -> None:
         """The first call starts the watch for a disconnect. The last one ends the budget."""
         self._open_disconnects().watch()
-        now = self.timers.clock()
-        end = self.deadline.at + (0.0 if self._paused_since is None else now - self._paused_since)
+        now, paused_since = self.timers.clock(), self.deadline.paused_since
+        end = self.deadline.at + (0.0 if paused_since is None else now - paused_since)
         if now + EPSILON < end:
             self._timer = self.timers.schedule(end, self._on_timer)
             return
@@ -231,6 +231,7 @@ class Budget(BudgetState):
         self.state, self.gave_up_at = CALLER_LEFT, self.timers.clock()
         if self.is_read:
             self.deadline.at = self.gave_up_at  # A thread can see this, but cannot be cancelled.
+            self.deadline.paused_since = None
             if self.deadline.waits is not None:
                 self.deadline.waits.check_all()
             if self._timer is not None:
