@@ -4,11 +4,13 @@ A user's adapter or connector may also serve code that is not ours. There is no 
 then, and these functions leave the library's own behaviour as it is.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from math import inf
 from typing import Literal, TypeVar
 
+from onbudget.deadlines.queues import queued
 from onbudget.retries.attempt import AttemptState, Phase
 from onbudget.retries.call import Call
 
@@ -21,6 +23,25 @@ def enter(phase: Phase) -> None:
     """Record how far the attempt has got."""
     if current := current_attempt.get():
         current[1].enter(phase)
+
+
+@contextmanager
+def waiting_for_pool() -> Iterator[None]:
+    """The block waits for a connection. Its time is reported as a queue's, and not the call's."""
+    if (current := current_attempt.get()) is None:
+        yield
+        return
+    call, attempt = current
+    attempt.enter("pool")
+    if call.timed is not None:
+        call.timed.pause()
+    try:
+        with queued(f"a connection to {call.dependency.name}"):
+            yield
+    finally:
+        if call.timed is not None:
+            call.timed.resume()
+    attempt.enter("headers")
 
 
 def note_address(address: str | None) -> None:

@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
+from onbudget.deadlines.queues import Timed
 from onbudget.deadlines.scope import current_deadline, request_deadline
 from onbudget.deadlines.timers import EPSILON, Clock
 from onbudget.http.paths import fold_ids
@@ -36,6 +37,9 @@ _ENDS_ALL_RETRIES = ("told", "quota", "below")
 
 class Call:
     """One call, from its first attempt to its end. `ended_by` names the limit that ended it."""
+
+    timed: Timed | None = None
+    """Counts an HTTP call's time in the log of the request that it is made for."""
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from onbudget.deadlines.blocks import POLL_INTERVAL
 from onbudget.deadlines.cancel_scope import CancelScope
+from onbudget.deadlines.queues import Timed
 from onbudget.deadlines.scope import begin_grace_for_cancellation, current_deadline
 from onbudget.deadlines.timers import Timers
 from onbudget.errors import ConfigError
@@ -51,6 +52,8 @@ async def run_async(call: Call, operation: AsyncOperation[T], timers: Timers) ->
         send = partial(steps.send_and_test_async, operation)
     if (report := start_report(call, operation)) and report.spans:
         send = report.spans.around(send, blocking=False)
+    if call.scope is not None:
+        _start_timing(call, operation)
     try:
         if call.policy.hedge:
             from onbudget.retries.hedging import Race  # Most programs never need it.
@@ -117,6 +120,8 @@ def run_sync(call: Call, operation: SyncOperation[T]) -> T:
         send = partial(steps.send_and_test_sync, operation)
     if (report := start_report(call, operation)) and report.spans:
         send = report.spans.around(send, blocking=True)
+    if call.scope is not None:
+        _start_timing(call, operation)
     try:
         now = call.started
         while attempt := call.begin(now):
@@ -147,8 +152,15 @@ def run_sync(call: Call, operation: SyncOperation[T]) -> T:
         _finish(call, operation, report)
 
 
+def _start_timing(call: Call, operation: Operation[T]) -> None:
+    if host := operation.origin[1]:
+        call.timed = Timed(f"a call to {host}").__enter__()
+
+
 def _finish(call: Call, operation: Operation[T], report: Report | None) -> None:
     call.dependency.in_flight.discard(call)
+    if call.timed is not None:
+        call.timed.__exit__(None, None, None)
     if call.ended_by is not None:
         log_failure(call, operation)
     if report:

@@ -17,6 +17,7 @@ from onbudget.client.current import (
     enter,
     note_address,
     opening_timeout,
+    waiting_for_pool,
 )
 from onbudget.client.pool_settings import Pool, keepalive_options
 from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
@@ -90,9 +91,8 @@ class _AttemptAware(aiohttp.TCPConnector):
         return _no_connection()
 
     async def _wait_for_available_connection(self, *args: Any) -> None:
-        enter("pool")
-        await super()._wait_for_available_connection(*args)
-        enter("headers")
+        with waiting_for_pool():
+            await super()._wait_for_available_connection(*args)
 
     async def _resolve_host(self, *args: Any, **options: Any) -> Any:
         found = best_first(await super()._resolve_host(*args, **options), lambda one: one["host"])

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 
 import httpcore2
 
-from onbudget.client.current import enter
+from onbudget.client.current import waiting_for_pool
 from onbudget.client.pool_settings import Pool
 from onbudget.deadlines.timers import Clock
 
@@ -84,13 +84,13 @@ class PoolState:
     @contextmanager
     def queued(self, key: HostKey, waiter: Waiter) -> Iterator[None]:
         """Hold a place in the queue while the block waits for its slot."""
-        enter("pool")
         with self._lock:
             host = self._host(key)
             host.queue[waiter] = None
             self._serve(host)
         try:
-            yield
+            with waiting_for_pool():
+                yield
         except BaseException as error:
             with self._lock:
                 host.queue.pop(waiter, None)
@@ -99,7 +99,6 @@ class PoolState:
             if isinstance(error, TimeoutError):
                 raise httpcore2.PoolTimeout("no free connection") from None
             raise
-        enter("headers")
 
     def release(self, slot: Slot, *, clean: bool) -> None:
         """`clean` is false if a request failed or was left unfinished. The connection then takes

@@ -13,7 +13,7 @@ import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from onbudget.client import blocking
-from onbudget.client.current import current_attempt, enter
+from onbudget.client.current import current_attempt, waiting_for_pool
 from onbudget.client.exchange import REDIRECTS, Body, Exchange, RedirectChain, seekable
 from onbudget.client.requests.pools import before_sending
 from onbudget.errors import Error
@@ -59,9 +59,8 @@ class HostSemaphore:
         try:
             permits.get_nowait()
         except queue.Empty:
-            enter("pool")
-            blocking.take(permits)
-            enter("headers")
+            with waiting_for_pool():
+                blocking.take(permits)
         return permits.put
 
 
