@@ -33,12 +33,14 @@ LIBRARIES = {
     "sqlalchemy": "sqlalchemy",
     "sqlite3": "sqlite3",
     "urllib3": "urllib3",
+    "uvloop": "uvloop",
 }
 """Each name, with the module after whose import we install its hooks. The integration's file has
 the same name, with an underscore in place of a dot."""
 
 NEEDS: dict[str, tuple[str, ...]] = {
     "anthropic": ("httpx2",),
+    "asyncio": ("uvloop",),
     "botocore": ("urllib3",),
     "django": ("psycopg", "psycopg2", "psycopg_pool", "sqlite3"),
     "openai": ("httpx2",),

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 from onbudget.deadlines.scope import remaining
+from onbudget.deadlines.threads import submit_under_deadline
 from onbudget.middleware.asgi import Receive, Scope, Send
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.idempotency.layer import Refusal
@@ -85,7 +86,9 @@ class Bridge:
         run = contextvars.copy_context().run
         with closing(Output(receive, send, body, self._buffers)) as output:
             try:
-                job = self.threads.submit(run, self._in_thread, environ, output)
+                job = submit_under_deadline(
+                    self.threads.submit, run, self._in_thread, environ, output
+                )
                 self.threads.watch(job, output.progress)
                 await asyncio.wrap_future(job)
             except Exception:
