@@ -44,6 +44,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "botocore": ("urllib3",),
     "django": ("psycopg", "psycopg2", "psycopg_pool", "sqlite3"),
     "openai": ("httpx2",),
+    "psycopg_pool": ("psycopg",),
     "requests": ("urllib3",),
     "sqlalchemy": ("asyncpg", "psycopg", "psycopg2", "sqlite3"),
     "urllib3": ("http.client",),

@@ -1,0 +1,180 @@
+"""The waits that the PostgreSQL drivers and their pools share."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from time import perf_counter
+from typing import Any
+
+from onbudget.deadlines.scope import (
+    CALL,
+    STATEMENT,
+    current_deadline,
+    in_a_write,
+    note_commit,
+)
+from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait
+from onbudget.errors import DeadlineExceeded
+from onbudget.integrations import postgres_cancel
+from onbudget.integrations.postgres_cancel import Cancellation, Driver
+from onbudget.integrations.sql import ends_transaction, is_commit
+
+QUERY = "a query"
+CONNECTING = "a database connection"
+
+_LAST_RESORT = 0.05
+
+
+class Ending(Wait):
+    """A COMMIT or a ROLLBACK."""
+
+    def __init__(self) -> None:
+        super().__init__("a commit or rollback", STATEMENT)
+
+    def is_exempt(self) -> bool:
+        return True
+
+
+class Statement(Wait):
+    """When its block ends, no cancel request is in flight, or else the connection is closed."""
+
+    is_under_way = False
+    """The server has the statement already, so with no time left it is cancelled, not refused."""
+    cancellation: Cancellation | None = None
+
+    def __init__(self, driver: Driver, connection: Any, sql: Any, in_transaction: bool) -> None:
+        Wait.__init__(self, QUERY, STATEMENT if in_transaction else CALL, sql)
+        self.driver, self.connection, self.error = driver, connection, driver.error
+        if self.scope and in_a_write(self.scope) and is_commit(driver.text(connection, sql)):
+            note_commit()
+
+    def is_exempt(self) -> bool:
+        return ends_transaction(self.driver.text(self.connection, self.key))
+
+    def _enter_late(self) -> float:
+        try:
+            return super()._enter_late()
+        except DeadlineExceeded:
+            if not self.is_under_way:
+                raise
+        self._in_grace = False
+        return 0.0
+
+    def _advance(self, cancellation: Cancellation, since_cut: float) -> float | None:
+        return cancellation.advance(since_cut)
+
+    def _cancel(self, since_cut: float) -> float | None:
+        self.cancellation = self.cancellation or Cancellation(self.driver, self.connection)
+        return self._advance(self.cancellation, since_cut)
+
+    def _finish(self, cancellation: Cancellation) -> None:
+        cancellation.finish()
+        if cancellation.gave_up:
+            self.keeps_result = False  # Its transaction has gone with the connection.
+
+
+class SyncStatement(Statement, SyncWait):
+    def abort(self, since_cut: float) -> float | None:
+        return self._cancel(since_cut)
+
+    def _start(self, left: float) -> None:
+        if not left:  # Cut now: a stream's next row may come sooner than the watchdog wakes.
+            left = self.on_due(perf_counter()) or math.inf
+        SyncWait._start(self, left)
+
+    def _stop(self, error: BaseException | None) -> bool:
+        is_ours = SyncWait._stop(self, error)
+        if (cancellation := self.cancellation) is not None:
+            try:
+                if (request := cancellation.in_flight()) is not None:
+                    with suppress(TimeoutError):
+                        request.result(cancellation.patience())
+            finally:
+                self._finish(cancellation)
+        return is_ours
+
+
+class AsyncStatement(Statement, AsyncWait):
+    """It does not cancel the task, because then drivers and SQLAlchemy drop the connection."""
+
+    _has_returned = False
+
+    async def run(self, method: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            try:
+                result = await method(*args, **kwargs)
+            except Exception:
+                await self._settle()
+                raise
+            if self.was_cut:
+                await self._settle()
+            return result
+
+    async def _settle(self) -> None:
+        self._has_returned = True
+        if self.cancellation is not None and (request := self.cancellation.in_flight()):
+            await asyncio.wait([asyncio.wrap_future(request)], timeout=self.cancellation.patience())
+
+    def abort(self, since_cut: float) -> float | None:
+        if self._has_returned:
+            return None
+        if self.cancellation is not None and self.cancellation.gave_up:
+            # It waits for something else than the server, such as the source of a COPY.
+            return AsyncWait.abort(self, since_cut)
+        return self._cancel(since_cut) or _LAST_RESORT
+
+    def _start(self, left: float) -> None:
+        AsyncWait._start(self, left or math.inf)
+        if not left:
+            self._on_due()
+
+    def _stop(self, error: BaseException | None) -> bool:
+        if self.cancellation is not None:
+            self._finish(self.cancellation)
+        return AsyncWait._stop(self, error)
+
+
+class _Reset(Statement):
+    """Clean-up, such as a pool's reset of a connection. It is never refused or cancelled. If it
+    is late and the server does not answer, the connection is closed, which cleans up as well."""
+
+    def __init__(self, driver: Driver, connection: Any) -> None:
+        Wait.__init__(self, "the reset of a connection", STATEMENT)
+        self.driver, self.connection = driver, connection
+        self._safe_until = perf_counter() + postgres_cancel.END_WITHIN
+
+    def is_exempt(self) -> bool:
+        return False
+
+    def left(self) -> float:
+        return max(Wait.left(self), self._safe_until - perf_counter())
+
+    def delays_cancellation(self) -> bool:
+        return True
+
+    def _advance(self, cancellation: Cancellation, since_cut: float) -> None:
+        cancellation.give_up()
+
+
+class SyncReset(_Reset, SyncStatement):
+    pass
+
+
+class AsyncReset(_Reset, AsyncStatement):
+    pass
+
+
+@contextmanager
+def no_deadline() -> Iterator[None]:
+    """For the inside of a wait, and for starting a pool's background work."""
+    token = current_deadline.set(None)
+    try:
+        yield
+    finally:
+        current_deadline.reset(token)
+
+
+def call_with_no_deadline(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with no_deadline():
+        return method(*args, **kwargs)

@@ -1,0 +1,262 @@
+"""psycopg 3. Each exchange with the server is a generator that `Connection.wait` runs.
+
+That method is called with the connection's lock held, so the statement that we cancel is our own,
+even if threads or tasks share the connection. The generator's name says what kind it is.
+"""
+
+import sys
+from collections.abc import Generator
+from contextlib import suppress
+from functools import cache, wraps
+from inspect import iscoroutinefunction
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import generators, pq
+from psycopg.sql import Composable
+
+from onbudget.deadlines.patching import Hook, Patches
+from onbudget.deadlines.scope import QUEUE, STATEMENT, current_deadline, note_commit
+from onbudget.deadlines.waits import AsyncWait, Wait, deadline_error
+from onbudget.errors import DeadlineExceeded
+from onbudget.integrations.libpq import LibpqDriver
+from onbudget.integrations.postgres_waits import (
+    CONNECTING,
+    QUERY,
+    AsyncReset,
+    AsyncStatement,
+    Ending,
+    Statement,
+    SyncReset,
+    SyncStatement,
+)
+from onbudget.private_names import require
+
+_SENDS_SQL = {
+    "_execute_gen",
+    "_executemany_gen_pipeline",
+    "_executemany_gen_no_pipeline",
+    "_stream_send_gen",
+    "_start_copy_gen",
+}
+_ENDS = {"_commit_gen", "_rollback_gen", "_tpc_prepare_gen", "_tpc_finish_gen"}
+_SETS = {f"_set_{it}_gen" for it in ("autocommit", "isolation_level", "read_only", "deferrable")}
+_BEGINS_BLOCK, _ENDS_BLOCK = "BaseTransaction._enter_gen", "BaseTransaction._exit_gen"
+
+_ACTIVE, _IDLE = int(pq.TransactionStatus.ACTIVE), int(pq.TransactionStatus.IDLE)
+
+_S = TypeVar("_S", bound=Statement)
+
+
+def install(patches: Patches) -> None:
+    cursor: Any = psycopg.Cursor
+    require(
+        "psycopg",
+        (cursor, " ".join(_SENDS_SQL)),
+        (psycopg.Connection, " ".join([*_ENDS, *_SETS, "_exec_command cancel_safe"])),
+        (psycopg.Transaction, "_enter_gen _exit_gen"),
+        (psycopg.Pipeline, "_enter_gen _exit_gen"),
+        (psycopg.ServerCursor, "_close_gen"),
+        (generators, "fetch copy_from copy_to copy_end"),
+    )
+    driver()
+    patches.wrap(psycopg.Connection, "wait", _wait)
+    patches.wrap(psycopg.AsyncConnection, "wait", _wait_async)
+    for name in _SENDS_SQL:
+        patches.wrap(psycopg.Cursor, name, _remember_sql)
+        patches.wrap(psycopg.AsyncCursor, name, _remember_sql)
+    for connection in (psycopg.Connection, psycopg.AsyncConnection):
+        patches.wrap(connection, "_exec_command", _note_commit)
+    patches.wrap(psycopg.Transaction, "__enter__", _begin_block)
+    patches.wrap(psycopg.AsyncTransaction, "__aenter__", _begin_block)
+    _wrap_class_method(patches, psycopg.AsyncConnection, "connect", _connect_async)
+    # `psycopg.connect` is bound on import, so this hook has to be further in.
+    if hasattr(psycopg.Connection, "_connect_attempt"):
+        _wrap_class_method(patches, psycopg.Connection, "_connect_attempt", _connect)
+    else:
+        _wrap_class_method(patches, psycopg.Connection, "_connect_gen", _connect_in_steps)
+
+
+def error_class(library_error: type) -> type[DeadlineExceeded]:
+    """As `deadline_error`, with what psycopg expects of its errors: `diag`, and `pgconn=`."""
+
+    def init(error: DeadlineExceeded, message: str, pgconn: object = None) -> None:
+        DeadlineExceeded.__init__(error, message)
+        vars(error).update(vars(library_error()))
+
+    members = {"__module__": "onbudget", "__init__": init}
+    return type("DeadlineExceeded", (deadline_error(library_error),), members)
+
+
+class _Psycopg(LibpqDriver):
+    error = error_class(psycopg.errors.QueryCanceled)
+
+    def pointer(self, connection: Any) -> int | None:
+        address: int | None = connection.pgconn.pgconn_ptr
+        return address
+
+    def close(self, connection: Any) -> None:
+        connection.pgconn.finish()  # As psycopg does when it gives up: `broken` becomes true.
+
+    def text(self, connection: Any, sql: Any) -> object:
+        if isinstance(sql, str | bytes):
+            return sql
+        with suppress(Exception):  # psycopg will report what is wrong with it.
+            return (
+                sql.as_bytes(connection) if isinstance(sql, Composable) else "?".join(sql.strings)
+            )
+        return None
+
+
+@cache
+def driver() -> _Psycopg:
+    if pq.__impl__ == "python":
+        return _Psycopg(sys.modules["psycopg.pq._pq_ctypes"].pq._name)
+    return _Psycopg(sys.modules[f"psycopg_{pq.__impl__}.pq"].__file__ or "")
+
+
+def _remember_sql(method: Any, cursor: Any, sql: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cursor.connection._onbudget_sql = sql
+    return method(cursor, sql, *args, **kwargs)
+
+
+def _note_commit(method: Any, connection: Any, command: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if command == b"COMMIT":
+        note_commit()
+    return method(connection, command, *args, **kwargs)
+
+
+def _begin_block(enter: Any, transaction: Any) -> Any:
+    """A refusal inside `wait` would make psycopg leave a block that it has not entered."""
+    check = Wait(QUERY, STATEMENT, _BEGINS_BLOCK)
+    check.error = driver().error
+    with check:
+        pass
+    return enter(transaction)
+
+
+def _choose(connection: Any, steps: Any, statement: type[_S], reset: Any) -> _S | Ending | None:
+    name, full_name = getattr(steps, "__name__", ""), getattr(steps, "__qualname__", "")
+    status, pipeline = connection.pgconn.transaction_status, connection._pipeline
+    if name in _SETS or name == "notifies":
+        return None
+    # In a pipeline, a COMMIT is only queued, and a later wait gets its result.
+    if pipeline and not pipeline.result_queue:
+        pipeline._onbudget_ending = False
+    if name in _ENDS or full_name == _ENDS_BLOCK:
+        if name.startswith("_tpc"):
+            note_commit()
+        return _ending(pipeline)
+    if name == "_close_gen" or (name == "_exit_gen" and not pipeline.result_queue):
+        closing: _S = reset(driver(), connection)
+        return closing
+    continues = name not in _SENDS_SQL and (status == _ACTIVE or name == "_exit_gen")
+    sql = (
+        getattr(connection, "_onbudget_sql", None) if continues or name in _SENDS_SQL else full_name
+    )
+    in_transaction = (
+        not connection.autocommit
+        or status not in (_IDLE, _ACTIVE)
+        or connection._num_transactions > 0
+        or full_name == _BEGINS_BLOCK
+    )
+    wait = statement(driver(), connection, sql, in_transaction)
+    if pipeline and (getattr(pipeline, "_onbudget_ending", False) or wait.is_exempt()):
+        return _ending(pipeline)
+    wait.is_under_way = continues or full_name == _BEGINS_BLOCK
+    return wait
+
+
+def _ending(pipeline: Any) -> Ending:
+    if pipeline:
+        pipeline._onbudget_ending = True
+    return Ending()
+
+
+def _wait(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (wait := _choose(connection, steps, SyncStatement, SyncReset)) is None:
+        return run(connection, steps, *args, **kwargs)
+    with wait:
+        return run(connection, _to_the_end(steps, wait), *args, **kwargs)
+
+
+async def _wait_async(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (wait := _choose(connection, steps, AsyncStatement, AsyncReset)) is None:
+        return await run(connection, steps, *args, **kwargs)
+    if isinstance(wait, AsyncStatement):
+        return await wait.run(run, connection, _to_the_end(steps, wait), *args, **kwargs)
+    with wait:
+        return await run(connection, steps, *args, **kwargs)
+
+
+def _to_the_end(steps: Any, wait: Any) -> Generator[Any, Any, Any]:
+    """After a cut, read the rest of a stream or a COPY, so that the connection can be used."""
+    try:
+        result = yield from steps
+    except psycopg.Error:
+        if wait.was_cut:
+            yield from _drain(wait.connection)
+        raise
+    if wait.was_cut and wait.connection.pgconn.transaction_status == _ACTIVE:
+        if steps.__name__ != "copy_to":  # There, the `Copy` block ends the operation.
+            yield from _drain(wait.connection)
+        raise psycopg.errors.QueryCanceled("The statement was cancelled.")
+    return result
+
+
+def _drain(connection: Any) -> Generator[Any, Any, None]:
+    pgconn = connection.pgconn
+    while not connection._pipeline and pgconn.transaction_status == _ACTIVE:
+        if (result := (yield from generators.fetch(pgconn))) is None:
+            return
+        with suppress(psycopg.errors.QueryCanceled):
+            if result.status == pq.ExecStatus.COPY_IN:
+                yield from generators.copy_end(pgconn, b"The deadline has passed.")
+            elif result.status == pq.ExecStatus.COPY_OUT:
+                while isinstance((yield from generators.copy_from(pgconn)), memoryview):
+                    pass
+
+
+_ConnectError = error_class(psycopg.OperationalError)
+
+
+class _Connect(Wait):
+    error, timeouts = _ConnectError, (Exception,)
+
+
+class _AsyncConnect(AsyncWait):
+    error = _ConnectError
+
+
+def _connect(attempt: Any, /, *args: Any, timeout: float, **kwargs: Any) -> Any:
+    with _Connect(CONNECTING, QUEUE) as wait:
+        return attempt(*args, timeout=wait.timeout(timeout), **kwargs)
+
+
+def _connect_in_steps(attempt: Any, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+    with _Connect(CONNECTING, QUEUE) as wait:
+        if "timeout" in kwargs:
+            kwargs["timeout"] = wait.timeout(kwargs["timeout"])
+        return (yield from attempt(*args, **kwargs))
+
+
+async def _connect_async(connect: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _AsyncConnect(CONNECTING, QUEUE):
+        return await connect(*args, **kwargs)
+
+
+def _wrap_class_method(patches: Patches, owner: type, name: str, hook: Hook) -> None:
+    before = next(vars(each)[name] for each in owner.__mro__ if name in vars(each))
+
+    @wraps(before.__func__)
+    def wrapper(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        method = before.__get__(None, cls)
+        if current_deadline.get() is None or not patches.active:
+            return method(*args, **kwargs)
+        return hook(method, *args, **kwargs)
+
+    @wraps(before.__func__)
+    async def async_wrapper(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return await wrapper(cls, *args, **kwargs)
+
+    patches.set(owner, name, classmethod(async_wrapper if iscoroutinefunction(hook) else wrapper))
