@@ -13,6 +13,7 @@ from onbudget.telemetry.logs import logger
 
 LIBRARIES = {
     "aiohttp": "aiohttp",
+    "aiosqlite": "aiosqlite",
     "anthropic": "anthropic",
     "anyio": "anyio",
     "asyncio": "asyncio",
@@ -39,6 +40,7 @@ LIBRARIES = {
 the same name, with an underscore in place of a dot."""
 
 NEEDS: dict[str, tuple[str, ...]] = {
+    "aiosqlite": ("sqlite3",),
     "anthropic": ("httpx2",),
     "asyncio": ("uvloop",),
     "botocore": ("urllib3",),
@@ -46,7 +48,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "openai": ("httpx2",),
     "psycopg_pool": ("psycopg",),
     "requests": ("urllib3",),
-    "sqlalchemy": ("asyncpg", "psycopg", "psycopg2", "sqlite3"),
+    "sqlalchemy": ("aiosqlite", "asyncpg", "psycopg", "psycopg2", "sqlite3"),
     "urllib3": ("http.client",),
 }
 """The libraries in which each one does its waiting. Naming it also names those."""

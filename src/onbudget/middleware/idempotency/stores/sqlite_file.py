@@ -171,7 +171,8 @@ class SqliteFile:
 
 def connect(file: Path, mode: str = "rwc", timeout: float = _BUSY_TIMEOUT) -> sqlite3.Connection:
     uri = f"{file.as_uri()}?mode={mode}"
-    return sqlite3.connect(
+    # `instrument()` wraps `sqlite3.connect`, and no request's deadline may cut the store's work.
+    return sqlite3.Connection(
         uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
     )
 
