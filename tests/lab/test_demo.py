@@ -77,6 +77,19 @@ def test_a_restart_loses_orders_only_on_the_plain_side_and_no_file_is_left(monke
     assert not list(tmp_path.iterdir())
 
 
+async def test_runaway_queries_take_the_pool_only_on_the_plain_side(monkeypatch, tmp_path):
+    # A lighter load with more runaways and a longer budget, so that a busy machine keeps up.
+    for name, value in {"USUAL_RATE": 10, "RUNAWAY_EVERY": 3, "REPORT_BUDGET": 0.6}.items():
+        monkeypatch.setattr(acts, name, value)
+    with (
+        deployment.Deployment("plain", str(tmp_path)) as plain,
+        deployment.Deployment("onbudget", str(tmp_path)) as ours,
+    ):
+        result = await acts.play_act("runaway", {"plain": plain, "onbudget": ours})
+    assert result.promises == {"99% of the healthy requests succeed": True}, result
+    assert result.figures["plain"]["success"] < 0.7
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_server_outlives_the_demo(start_demo, tmp_path, number):
     demo = start_demo()
@@ -111,7 +124,7 @@ def test_a_broken_promise_exits_1(monkeypatch, twice, status, verdict):
 
 def test_an_unknown_act_is_refused():
     error = CliRunner().invoke(app, ["demo", "spkie"]).exception
-    assert isinstance(error, ConfigError) and "calm, stalls" in str(error)
+    assert isinstance(error, ConfigError) and "calm, runaway" in str(error)
 
 
 async def test_a_server_that_cannot_start_says_why():

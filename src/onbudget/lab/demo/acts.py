@@ -22,6 +22,7 @@ from onbudget.planner.slo import parse_slo
 BUDGET, RATE, BURST = 0.8, 200, 400  # The same as in orders.py.
 USUAL_RATE, SPIKE_RATE = 100, 700
 DOWN_FOR, BACK_WITHIN = 3, 1.5
+REPORT_BUDGET, REPORT_ROWS, RUNAWAY_ROWS, RUNAWAY_EVERY = 0.3, 3, 10_000, 20
 SEED = 1
 
 Row: TypeAlias = dict[str, Any]
@@ -38,6 +39,21 @@ async def _usual_load(act: str, seconds: float, faults: tuple[Fault, ...], side:
     calls = stratify(scenario, round(USUAL_RATE * seconds), 2, random.Random(SEED))
     _, row = await _place_orders(side, act, steady(USUAL_RATE, seconds), calls)
     return row
+
+
+async def _runaway(side: Deployment) -> Row:
+    """The figures are those of the healthy requests."""
+
+    def runs_away(number: int) -> bool:
+        return number % RUNAWAY_EVERY == 0
+
+    async def report(number: int) -> int:
+        rows = RUNAWAY_ROWS if runs_away(number) else REPORT_ROWS
+        return (await client.send("GET", f"/report/{rows}")).status
+
+    async with side.reports(REPORT_BUDGET) as client:
+        results = await open_loop(report, steady(USUAL_RATE, 2.4))
+    return _customer_figures([each for n, each in enumerate(results) if not runs_away(n)])
 
 
 async def _outage(side: Deployment) -> Row:
@@ -133,6 +149,12 @@ ACTS = {
         f"{USUAL_RATE} orders a second, and nothing goes wrong.",
         partial(_at_once, partial(_usual_load, "calm", 1.5, ())),
         {"every order succeeds": lambda row: row["success"] == 1},
+    ),
+    "runaway": Act(
+        f"One report in {RUNAWAY_EVERY} runs a 10 s query, on a pool of 5 SQLite connections "
+        f"and a {ms(REPORT_BUDGET):g} ms budget. These are the other reports.",
+        partial(_at_once, _runaway),
+        {"99% of the healthy requests succeed": lambda row: row["success"] >= 0.99},
     ),
     "stalls": Act(
         "One call in ten to inventory is delayed by 800 ms.",

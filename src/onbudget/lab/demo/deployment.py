@@ -79,6 +79,16 @@ class Deployment(ExitStack):
         server, _ = self._in_service[0]
         return self.enter_context(RawClient(server.port, timeout=timeout))
 
+    @asynccontextmanager
+    async def reports(self, budget: float) -> AsyncIterator[RawClient]:
+        """Run the report service, with all its queries, only until the end of the block."""
+        with self._launch("reports:app", ONBUDGET_BUDGET=f"{budget}s") as server:
+            await server.ready()
+            with RawClient(server.port, timeout=30) as client:
+                await client.send("GET", "/report/1")  # The first request is slower than the rest.
+            with RawClient(server.port, timeout=CUSTOMER_TIMEOUT) as client:
+                yield client
+
     async def restart(self) -> None:
         """Start two new instances, and then stop the old ones in turn."""
         old = list(self._in_service)
