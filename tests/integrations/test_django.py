@@ -10,7 +10,7 @@ from onbudget.lab.load import RawClient
 from onbudget.lab.processes import Server
 from tests.integrations.case import SLOW
 
-DRIVERS = ["sqlite3"]
+DRIVERS = ["sqlite3", "psycopg", "psycopg2"]
 CONFIG = """
 [server]
 budget = "400ms"

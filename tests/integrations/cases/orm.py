@@ -107,4 +107,11 @@ class SqlalchemyOnAsyncpg(Async, SqlalchemyOnPsycopg):
     dialect = "postgresql+asyncpg"
 
 
-CASES = [SqlalchemyOnSqlite, SqlalchemyOnAiosqlite]
+CASES = [
+    SqlalchemyOnSqlite,
+    SqlalchemyOnAiosqlite,
+    SqlalchemyOnPsycopg,
+    SqlalchemyOnPsycopg2,
+    SqlalchemyOnAsyncPsycopg,
+    SqlalchemyOnAsyncpg,
+]
