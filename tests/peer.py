@@ -54,6 +54,34 @@ def drip(start, count=600, every=0.05):
     return step
 
 
+def events(*parts, status=200, content_type="text/event-stream", **headers):
+    """A chunked body. Each part is a chunk, a pause in seconds, or a step that ends the body."""
+
+    def step(handler):
+        head = {"Transfer-Encoding": "chunked", "Content-Type": content_type, **headers}
+        lines = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in head.items())
+        # What has no pause before it is sent in one write, so a busy machine cannot delay a part.
+        ready = f"HTTP/1.1 {status} Any\r\n{lines}\r\n".encode()
+        for part in parts:
+            if isinstance(part, bytes):
+                ready += b"%x\r\n%b\r\n" % (len(part), part)
+                continue
+            handler.wfile.write(ready)
+            ready = b""
+            if callable(part):
+                return part(handler)
+            if handler.hung_up_within(part):
+                return None
+        return handler.wfile.write(ready + b"0\r\n\r\n")
+
+    return step
+
+
+def pings(ping=b": ping\n\n"):
+    """The parts of a stream that stays alive for 30 s, and says nothing."""
+    return [0.02, ping] * 1500
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -32,7 +32,7 @@ class Error(Exception):
 
 
 class DeadlineExceeded(Error, TimeoutError):
-    """Time ran out. `limit` is "budget", "total", "ladder" or "headers"."""
+    """Out of time. `limit`: "budget", "total", "ladder", "headers", "first_chunk" or "stall"."""
 
     onbudget_status = 504
 

@@ -5,6 +5,7 @@ import pytest
 from tests.planner.command import flat, run
 
 LADDER = 'timeouts = ["300ms", "300ms"]\nbackoff = "100ms"'
+STALL = '\nstall_timeout = "1m"'
 REPORTS = '[routes."POST /reports"]\nbudget = "8s"'
 
 
@@ -52,6 +53,10 @@ def test_what_falls_after_the_budget_is_marked(check):
         ('timeouts = ["900ms", "900ms", "900ms"]\ntotal = "1s"', "", ["warning rung"]),
         ('timeouts = ["10ms", "10ms"]\nbackoff = "4s"\ntotal = "1s"', "", ["fail rung"]),
         ('attempts = 2\nheader_timeout = "400ms"', 'budget = "800ms"', ["fail budget"]),
+        (f'attempts = 2\nfirst_chunk_timeout = "400ms"{STALL}', 'budget = "900ms"', []),
+        (f'attempts = 2\nfirst_chunk_timeout = "400ms"{STALL}', 'budget = "0.8s"', ["fail budget"]),
+        (f'{LADDER}\nfirst_chunk_timeout = "200ms"{STALL}', "", ["warning stream"]),
+        ('first_chunk_timeout = "1s"', "", ["warning stream"]),
         ("", "", []),
         ("", 'budget = "800ms"', ["warning budget"]),
         ('total = "none"', "", ["warning budget"]),

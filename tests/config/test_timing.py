@@ -21,7 +21,7 @@ pytestmark = pytest.mark.looptime
 
 def random_cases(count=150):
     """Pairs of a policy and a budget. No sum of these times is likely to equal another."""
-    rng = random.Random(1)
+    rng, streams = random.Random(1), random.Random(2)
 
     def seconds():
         return round(10 ** rng.uniform(-1.5, 0.6), 4)
@@ -38,6 +38,7 @@ def random_cases(count=150):
             total=sometimes(2 * seconds()),
             header_timeout=sometimes(seconds()),
             backoff=rng.choice([0, 0.1, seconds()]),
+            first_chunk_timeout=streams.choice([None, None, round(streams.uniform(0.05, 4), 4)]),
         )
         yield policy, 2 * seconds()
 
@@ -62,7 +63,7 @@ def run(monkeypatch):
         )
         with suppress(onbudget.DeadlineExceeded, httpx2.ReadError):
             async with onbudget.deadline(budget):
-                await client.get("http://stock/")
+                await client.send(client.build_request("GET", "http://stock/"), stream=True)
         return sorted((each.start, each.start + each.duration) for each in attempts)
 
     return run

@@ -5,8 +5,10 @@ import math
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +16,9 @@ from onbudget.client.current import best_first, current_attempt, note_address, n
 from onbudget.retries.policy import DEFAULT_OPENING_TIMEOUT
 
 T = TypeVar("T")
+
+read_due = ContextVar[float | None]("onbudget.read_due", default=None)
+"""While the user waits for a chunk of a stream, the time at which that wait must end."""
 
 
 def capped_timeout(timeout: float | None, expired: type[Exception] = TimeoutError) -> float | None:
@@ -25,7 +30,7 @@ def capped_timeout(timeout: float | None, expired: type[Exception] = TimeoutErro
     if attempt.is_due(now) and call.prepare_cut(attempt, now):
         raise expired("timed out")
     due = attempt.next_check(now) if attempt.phase == "headers" else attempt.at
-    left = min(due - now, math.inf if timeout is None else timeout)
+    left = min(due - now, attempt.content_due - now, math.inf if timeout is None else timeout)
     return None if left == math.inf else left
 
 
@@ -33,6 +38,10 @@ def wait_with_deadline(
     wait: Callable[[float | None], T], timeout: float | None, expired: type[Exception]
 ) -> T:
     """Call `wait` with a capped timeout, and again if the attempt then turns out not to be cut."""
+    if (due := read_due.get()) is not None:
+        timeout = min(due - time.monotonic(), math.inf if timeout is None else timeout)
+        if timeout <= 0:
+            raise expired("timed out")
     while True:
         allowed = capped_timeout(timeout, expired)
         try:

@@ -51,6 +51,8 @@ class RedirectChain:
     library_timeout: float = inf
     keys: dict[tuple[str, str], str] | None = None
     """Our key for each method and path. A write that auth sends again must keep its key."""
+    decompresses: bool = False
+    """The library decompresses a streamed body before the adapter sees it."""
 
     def fit_timeouts(self, longest: float, read: float | None) -> None:
         """Keep our defaults from cutting the timeouts that the user gave to the HTTP library."""
@@ -101,6 +103,8 @@ class Exchange(Operation[T]):
         spent = 0.0 if chain.started is None else clock() - chain.started
         self.call = Call(policy, dependency, clock, repeat, policy.header_limit, spent, target)
         self.call.library_timeout, chain.started = chain.library_timeout, self.call.started - spent
+        if chain.streamed:
+            self.call.first_chunk_limit = policy.first_chunk_timeout
 
     def adopt_key(self, key: str) -> None:
         """The user's code has put `key` on the first attempt, so later attempts get it too."""

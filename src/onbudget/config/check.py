@@ -26,7 +26,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "fail": "bold red"}
 
 class Finding(NamedTuple):
     level: Level
-    check: Literal["budget", "rung", "grace", "idle", "load"]
+    check: Literal["budget", "rung", "stream", "grace", "idle", "load"]
     message: str
 
 
@@ -66,6 +66,7 @@ def check_config(config: Config) -> Iterator[Section]:
         findings = [
             *_budgets(policy, budgets, required),
             *_rungs(policy, budgets[required]),
+            *_streams(policy),
             _idle(dependency.pool, server),
             _load(policy, max(budgets.values()), server.rate),
         ]
@@ -104,7 +105,9 @@ def _required_place(policy: Policy, budgets: Mapping[str, float]) -> str:
 
 def _budgets(policy: Policy, budgets: Mapping[str, float], required: str) -> Iterator[Finding]:
     longest = timing.longest_call(policy)
-    explicit = any((policy.timeouts, policy.total, policy.header_timeout))
+    explicit = any(
+        (policy.timeouts, policy.total, policy.header_timeout, policy.first_chunk_timeout)
+    )
     takes = f"A call can take {format_duration(longest)}{'' if explicit else ' by default'}"
     if longest == math.inf:
         takes = "A call has no limit of its own"
@@ -140,6 +143,24 @@ def _rungs(policy: Policy, budget: float) -> Iterator[Finding]:
         message = f"Rung {slow + 1} can never run after timeouts, only after quick failures"
         cause = f"the rungs before it use up the {key}"
         yield Finding("warning" if on_purpose else "fail", "rung", f"{message}: {cause}.")
+
+
+def _streams(policy: Policy) -> Iterator[Finding]:
+    first_chunk = policy.first_chunk_timeout or math.inf
+    for number, rung in enumerate((policy.timeouts or ())[:-1], 1):
+        if rung >= first_chunk:
+            cause = f"first_chunk_timeout ({format_duration(first_chunk)}) cuts the attempt first"
+            message = f"A stream never reaches rung {number} ({format_duration(rung)}): {cause}."
+            yield Finding("warning", "stream", message)
+            break
+    if policy.stall_timeout is not None:
+        limit = f"stall_timeout ({format_duration(policy.stall_timeout)})"
+        yield Finding(
+            "ok", "stream", f"A stream can outlast its call, and {limit} limits each pause."
+        )
+    elif policy.first_chunk_timeout is not None:
+        risk = "After its first content, a stream that only sends pings never ends"
+        yield Finding("warning", "stream", f"{risk}. Set stall_timeout.")
 
 
 def _idle(pool: Pool, server: ServerSettings) -> Finding:

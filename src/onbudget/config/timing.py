@@ -33,6 +33,7 @@ def timeline(policy: Policy, jitter: float) -> Iterator[Period]:
     now = 0.0
     dependency = Dependency("", policy)
     call = FixedJitterCall(policy, dependency, lambda: now, header_limit=policy.header_limit)
+    call.first_chunk_limit = policy.first_chunk_timeout
     while attempt := call.begin(now):
         end = attempt.next_check(now)
         while end < math.inf and not call.prepare_cut(attempt, end):
@@ -52,11 +53,13 @@ def timeline(policy: Policy, jitter: float) -> Iterator[Period]:
 
 def longest_call(policy: Policy) -> float:
     """A limit that holds for a call whose attempts all time out, whatever the jitter is."""
-    if not policy.timeouts and policy.header_timeout is None:
+    first_chunk = policy.first_chunk_timeout or math.inf
+    if not policy.timeouts and policy.header_timeout is None and first_chunk == math.inf:
         return policy.call_limit
     waiting = sum(policy.timeouts or ()) or policy.max_attempts * policy.header_limit
-    # A hedge starts without a pause, unless the header timeout has cut the attempt before it.
-    if not (policy.hedge and max(policy.timeouts or ()) <= policy.header_limit):
+    waiting = min(waiting, policy.max_attempts * first_chunk)
+    # A hedge starts without a pause, unless another timeout has cut the attempt before it.
+    if not (policy.hedge and max(policy.timeouts or ()) <= min(policy.header_limit, first_chunk)):
         waiting += policy.total_backoff(policy.max_attempts)
     return round(min(waiting, policy.call_limit), 9)
 

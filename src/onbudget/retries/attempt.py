@@ -10,7 +10,8 @@ from onbudget.durations import format_duration
 from onbudget.outcomes import Outcome
 from onbudget.retries.nesting import InnerCalls
 
-Phase: TypeAlias = Literal["pool", "connect", "send", "headers", "body"]
+Phase: TypeAlias = Literal["pool", "connect", "send", "headers", "content", "body"]
+"""In "content", a streamed response has brought its headers, and no content yet."""
 
 
 class Failure(NamedTuple):
@@ -45,6 +46,8 @@ class AttemptState(DeadlineScope):
     phase_began: float
     inherited_end: float = math.inf
     """The deadline around the call, if that comes before the call's total."""
+    content_due: float = math.inf
+    """When its `first_chunk_timeout` ends, as long as it has brought no content."""
     phase: Phase = "headers"
     """An adapter that cannot see its library's phases leaves this as it is."""
     ended: float = math.inf
@@ -77,10 +80,11 @@ class AttemptState(DeadlineScope):
 
     def next_check(self, now: float) -> float:
         """The earliest time at which it can reach a limit."""
-        if self.header_limit == math.inf or self.phase == "body":
-            return self.at
+        at = self.at if self.at < self.content_due else self.content_due
+        if self.header_limit == math.inf or self.phase in ("body", "content"):
+            return at
         limit = (self.phase_began if self.phase == "headers" else now) + self.header_limit
-        return limit if limit < self.at else self.at  # Not `min`, which is several times slower.
+        return limit if limit < at else at  # Not `min`, which is several times slower.
 
     def is_due(self, now: float) -> bool:
         return now + EPSILON >= self.next_check(now)
@@ -90,6 +94,7 @@ class AttemptState(DeadlineScope):
         missing = {
             "pool": "no free connection",
             "connect": "no connection",
+            "content": "no content",
             "body": "only part of an answer",
         }.get(self.phase, "no answer")
         return Failure(

@@ -40,6 +40,8 @@ class Call:
 
     timed: Timed | None = None
     """Counts an HTTP call's time in the log of the request that it is made for."""
+    first_chunk_limit: float | None = None
+    """The policy's `first_chunk_timeout`, if the response will be streamed."""
 
     def __init__(
         self,
@@ -99,6 +101,8 @@ class Call:
         )
         if self.ends_by == "budget":
             attempt.inherited_end = ends
+        if self.first_chunk_limit:
+            attempt.content_due = now + self.first_chunk_limit
         self.attempts.append(attempt)
         if rungs := self.policy.timeouts:
             step = made - self._polls  # A poll stays on the rung of the attempt before it.
@@ -125,7 +129,8 @@ class Call:
     def longest_wait(self) -> float:
         """How long this call can wait for an answer."""
         ladder = sum(self.policy.timeouts or ()) or self.policy.header_timeout or math.inf
-        return min(self.ends - self.started, ladder, self.library_timeout)
+        first_chunk = self.first_chunk_limit or math.inf
+        return min(self.ends - self.started, ladder, first_chunk, self.library_timeout)
 
     def opening_timeout(self, attempt: AttemptState, configured: float | None) -> float | None:
         """The limit on connecting or on TLS, for a step that starts now. The default applies only
@@ -152,7 +157,8 @@ class Call:
         at_rung = now + EPSILON >= attempt.at and attempt.at < attempt.latest
         if at_rung and not self.pay_for_next(attempt, now, now + self._draw_backoff(attempt)):
             attempt.at = attempt.latest
-        waits_for_headers = attempt.is_due(now) and now + EPSILON < attempt.at
+        before_the_rest = now + EPSILON < min(attempt.at, attempt.content_due)
+        waits_for_headers = before_the_rest and attempt.is_due(now)
         if waits_for_headers and self.policy.header_timeout is None:
             # The default header timeout cuts only if an equally long retry can follow.
             retry_ends = now + self._draw_backoff(attempt) + attempt.header_limit
@@ -183,7 +189,9 @@ class Call:
             self.ended_by = "ladder"
         else:
             attempt.pause = self._plan_retry(attempt, now)
-            if attempt.pause is None:
+            if attempt.pause is None and now + EPSILON >= attempt.content_due:
+                self.ended_by = "first_chunk"
+            elif attempt.pause is None:
                 self.ended_by = "headers" if attempt.header_limit < attempt.budget else "ladder"
 
     def failed(self, attempt: AttemptState, failure: Failure, now: float) -> None:

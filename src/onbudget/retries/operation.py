@@ -17,6 +17,7 @@ T = TypeVar("T")
 _ENDINGS: dict[Limit, str] = {
     "ladder": "ran out of its ladder of timeouts",
     "headers": "got no response headers in time",
+    "first_chunk": "got no content within its first_chunk_timeout",
     "attempts": "failed on its last attempt",
     "quota": "failed, and the retry quota is empty",
     "breaker": "was stopped by the circuit breaker: the dependency has been failing every call",
@@ -140,6 +141,8 @@ def describe_failure(call: Call, subject: str) -> str:
     lines = [f"{subject} {_ending(call)}."]
     for attempt in call.attempts:
         reason = attempt.failure.reason if attempt.failure else "no failure"
+        if call.ended_by == "stall" and not attempt.failure:
+            reason = attempt.outcome()
         if attempt.cut and attempt.ended + EPSILON >= call.ends:
             reason += " (all that was left)"
         lines.append(f"  attempt {attempt.number}: {reason}")
@@ -153,4 +156,6 @@ def _ending(call: Call) -> str:
         return f"ran out of its {format_duration(call.limiting_scope.budget)} budget"
     if call.ended_by == "total":
         return f"ran out of its total of {format_duration(call.policy.call_limit)}"
+    if call.ended_by == "stall":
+        return f"stalled: no content for {format_duration(call.policy.stall_timeout or 0)}"
     return _ENDINGS[call.ended_by or "attempts"]

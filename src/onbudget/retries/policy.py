@@ -33,8 +33,12 @@ class Policy:
         connect_timeout: The limit on opening a connection. 2 s.
         tls_timeout: The limit on its TLS handshake. 2 s.
         header_timeout: From the request's last byte to the response's headers. 3 s, unless
-            `timeouts` or `total` is given. These three defaults apply only while there is time
-            for an equally long retry.
+            `timeouts`, `total` or `first_chunk_timeout` is given. These three defaults apply only
+            while there is time for an equally long retry.
+        first_chunk_timeout: An attempt on a streamed response lasts until its first content, and
+            is cut if that takes longer than this. Keep-alive pings are not content.
+        stall_timeout: The longest that a streamed response may keep its reader waiting for the
+            next content.
         retry_quota: The retries that one success earns. `math.inf` turns the quota off.
         breaker: Fail fast while the dependency fails every call.
         max_concurrency: The most calls in flight to one origin. More fail at once.
@@ -50,6 +54,8 @@ class Policy:
     connect_timeout: Seconds | None
     tls_timeout: Seconds | None
     header_timeout: Seconds | None
+    first_chunk_timeout: Seconds | None
+    stall_timeout: Seconds | None
     retry_quota: float
     breaker: bool
     max_concurrency: int | None
@@ -58,6 +64,7 @@ class Policy:
     max_attempts: int = field(init=False, repr=False, compare=False)
     call_limit: float = field(init=False, repr=False, compare=False)
     header_limit: float = field(init=False, repr=False, compare=False)
+    watches_streams: bool = field(init=False, repr=False, compare=False)
 
     def __init__(
         self,
@@ -72,6 +79,8 @@ class Policy:
         connect_timeout: Duration | None = None,
         tls_timeout: Duration | None = None,
         header_timeout: Duration | None = None,
+        first_chunk_timeout: Duration | None = None,
+        stall_timeout: Duration | None = None,
         retry_quota: float = DEFAULT_RETRY_QUOTA,
         breaker: bool = True,
         max_concurrency: int | None = None,
@@ -87,6 +96,8 @@ class Policy:
             connect_timeout=_optional(connect_timeout, "connect_timeout", zero=False),
             tls_timeout=_optional(tls_timeout, "tls_timeout", zero=False),
             header_timeout=_optional(header_timeout, "header_timeout"),
+            first_chunk_timeout=_optional(first_chunk_timeout, "first_chunk_timeout", zero=False),
+            stall_timeout=_optional(stall_timeout, "stall_timeout", zero=False),
             retry_quota=retry_quota,
             breaker=breaker,
             max_concurrency=None
@@ -96,6 +107,7 @@ class Policy:
         self._check()
         vars(self)["max_attempts"] = len(self.timeouts or ()) or attempts or DEFAULT_ATTEMPTS
         vars(self).update(call_limit=self._call_limit(), header_limit=self._header_limit())
+        vars(self)["watches_streams"] = bool(self.first_chunk_timeout or self.stall_timeout)
 
     def _check(self) -> None:
         for flag in ("hedge", "idempotency_keys", "breaker"):
@@ -120,13 +132,16 @@ class Policy:
         # it from ending a call just before the last rung does.
         pauses = self.total_backoff(self.max_attempts)
         waiting = sum(self.timeouts or ()) or self.header_timeout or DEFAULT_HEADER_TIMEOUT
+        if self.first_chunk_timeout and not self.timeouts:
+            waiting = max(waiting, self.max_attempts * self.first_chunk_timeout)
         opening = max(self.connect_timeout or 0, self.tls_timeout or 0, DEFAULT_OPENING_TIMEOUT)
         return max(DEFAULT_TOTAL, max(waiting, opening) + pauses + 1)
 
     def _header_limit(self) -> float:
         if self.header_timeout is not None:
             return self.header_timeout
-        return DEFAULT_HEADER_TIMEOUT if self.timeouts is None and self.total is None else math.inf
+        replaced = self.timeouts or self.first_chunk_timeout or self.total is not None
+        return math.inf if replaced else DEFAULT_HEADER_TIMEOUT
 
     def longest_pause(self, attempt: int) -> float:
         """The backoff before `attempt` (2 for the first retry), without its jitter."""

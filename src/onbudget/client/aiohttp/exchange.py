@@ -10,9 +10,12 @@ from aiohttp import ClientHandlerType, ClientRequest, ClientResponse
 from aiohttp.base_protocol import BaseProtocol
 from aiohttp.client_middlewares import build_client_middlewares
 
+from onbudget.client.aiohttp.streams import WatchedBody
 from onbudget.client.current import current_attempt, try_set_aside
 from onbudget.client.exchange import Body, Exchange, RedirectChain
+from onbudget.client.streams import StreamWatch
 from onbudget.deadlines.timers import Clock
+from onbudget.http.event_streams import EVENT_STREAM
 from onbudget.http.semantics import KEY_HEADER
 from onbudget.retries.attempt import AttemptState, Failure
 from onbudget.retries.operation import AsyncOperation, ErrorClasses
@@ -76,9 +79,23 @@ class AiohttpExchange(Exchange[ClientResponse], AsyncOperation[ClientResponse]):
         if content.is_eof() and content.exception() is None:
             if type(content) is aiohttp.StreamReader:  # All empty bodies share another reader.
                 content.__class__ = _WholeBody
-        elif self.chain.reads_body(response.status):
+        elif response.status == 101:
+            pass  # It is no longer HTTP, and has no end.
+        elif self.chain.reads_body(response.status) and response.content_type != EVENT_STREAM:
             await _read(response, attempt)
+        elif self.call.policy.watches_streams:
+            await self._watch(response, attempt)
         return response
+
+    async def _watch(self, response: ClientResponse, attempt: AttemptState) -> None:
+        timed_out, decoded = aiohttp.SocketTimeoutError, self.chain.decompresses
+        watch = StreamWatch(self, response.status, response.headers, timed_out, decoded=decoded)
+        response.content = body = WatchedBody(response, watch)
+        try:
+            await body.read_first(attempt)
+        except BaseException:
+            response.close()
+            raise
 
     async def discard(self, result: ClientResponse) -> None:
         result.close()
@@ -146,8 +163,6 @@ def _duplicate(request: ClientRequest) -> ClientRequest:
 
 async def _read(response: ClientResponse, attempt: AttemptState) -> None:
     """Wait for the whole body, and leave it where the user expects to find it."""
-    if response.status == 101 or response.content_type == "text/event-stream":
-        return  # These have no end.
     attempt.enter("body")
     try:
         body = await response.content.read()

@@ -20,6 +20,8 @@ def check() -> None:
         (aiohttp.client_reqrep.ClientRequest, "write_bytes"),
         (BaseProtocol, "resume_reading"),
         (aiohttp.streams.StreamReader, "_buffer _buffer_offset _size _exception"),
+        # Nothing public tells the time spent waiting for a stream from the time spent using it.
+        (aiohttp.streams.StreamReader, "_wait _eof"),
     )
 
 

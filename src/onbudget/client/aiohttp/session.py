@@ -123,6 +123,9 @@ with warnings.catch_warnings():
             stream, theirs = options.pop("stream", False), options.get("middlewares")
             chain = _Chain(client, policy, stream, options.get("allow_redirects", True))
             chain.auth = self._users_middlewares if theirs is None else theirs
+            if policy.watches_streams:
+                asked = options.get("auto_decompress")
+                chain.decompresses = self.auto_decompress if asked is None else asked
             if self._has_timeout or "timeout" in options:
                 chain.fit(options, self.timeout)
             if is_replaced(AiohttpExchange.instrumentation):

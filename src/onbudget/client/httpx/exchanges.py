@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import aclosing, closing
+from math import inf
 from typing import Any
 
 import httpx2
@@ -11,7 +12,8 @@ from httpx2._transports.default import HTTPTransport
 from onbudget.client.blocking import capped_timeout
 from onbudget.client.current import current_attempt
 from onbudget.client.exchange import Exchange, RedirectChain
-from onbudget.client.httpx import bodies
+from onbudget.client.httpx import bodies, streams
+from onbudget.client.streams import StreamWatch
 from onbudget.deadlines.timers import Clock
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_NAME
@@ -82,6 +84,29 @@ class _Exchange(Exchange[httpx2.Response]):
         request.extensions["timeout"].clear()
         request.extensions["timeout"].update(self.request.extensions.get("timeout", {}))
 
+    def _watch(
+        self, request: httpx2.Request, response: httpx2.Response, *, foreign: bool = False
+    ) -> StreamWatch | None:
+        """Set the timeouts of a body that the user streams. `None` if it needs no watching.
+
+        httpcore2 looks at its read timeout once, before the body's first byte. So httpx2's default
+        is left out, because it would cut our longer limits, and the watch stands in for it.
+        """
+        timeouts, policy = request.extensions["timeout"], self.call.policy
+        time_left = timeouts.get("read")
+        self._restore_timeouts(request)
+        if not policy.watches_streams or response.is_closed or response.status_code == 101:
+            return None
+        watch = StreamWatch(self, response.status_code, response.headers, httpx2.ReadTimeout)
+        if (read := timeouts.get("read")) is DEFAULT_TIMEOUT:
+            timeouts["read"] = None
+            read = watch.read_limit = inf if policy.stall_timeout else DEFAULT_TIMEOUT
+        if foreign:  # One timeout must do for both the first content and the rest.
+            rest = min(read or inf, policy.stall_timeout or inf)
+            longest = max(rest, (time_left or inf) if policy.first_chunk_timeout else 0)
+            timeouts["read"] = None if longest == inf else longest
+        return watch
+
     def failure(self, error: Exception) -> Failure | None:
         if not isinstance(error, _BROKEN):
             return None
@@ -118,8 +143,13 @@ class AsyncExchange(_Exchange, AsyncOperation[httpx2.Response]):
             attempt.enter("body")
             async with aclosing(response):
                 await response.aread()
-        else:
-            self._restore_timeouts(request)
+        elif watch := self._watch(request, response):
+            response.stream = stream = streams.AsyncStream(response.stream, watch)
+            try:
+                await stream.read_first(attempt)
+            except BaseException:
+                await response.aclose()
+                raise
         return response
 
     async def discard(self, result: httpx2.Response) -> None:
@@ -143,7 +173,13 @@ class SyncExchange(_Exchange, SyncOperation[httpx2.Response]):
             with suppressing(self._must_suppress(transport)):
                 response = Client._send_single_request(self._client, request)
             if not self.chain.reads_body(response.status_code):
-                self._restore_timeouts(request)
+                if watch := self._watch(request, response, foreign=foreign):
+                    response.stream = stream = streams.SyncStream(response.stream, watch)
+                    try:
+                        stream.read_first(attempt)
+                    except BaseException:
+                        response.close()
+                        raise
                 return response
             attempt.enter("body")
             if foreign:

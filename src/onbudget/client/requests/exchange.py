@@ -1,5 +1,6 @@
 """One attempt through requests, and what its errors mean."""
 
+import math
 import queue
 import time
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from onbudget.client import blocking
 from onbudget.client.current import current_attempt, waiting_for_pool
 from onbudget.client.exchange import REDIRECTS, Body, Exchange, RedirectChain, seekable
 from onbudget.client.requests.pools import before_sending
+from onbudget.client.requests.streams import watch_body
+from onbudget.client.streams import StreamWatch
 from onbudget.errors import Error
 from onbudget.http.semantics import KEY_HEADER
 from onbudget.retries.attempt import AttemptState, Failure
@@ -126,12 +129,23 @@ class RequestsExchange(Exchange[requests.Response], SyncOperation[requests.Respo
                 except BaseException:
                     response.close()
                     raise
+            elif self.call.policy.watches_streams and response.status_code != 101:
+                self._watch(response, attempt)
             return response
         finally:
             before_sending.reset(hook)
             current_attempt.reset(token)
             if release is not None:
                 release(None)
+
+    def _watch(self, response: requests.Response, attempt: AttemptState) -> None:
+        timed_out = urllib3.exceptions.ReadTimeoutError
+        watch = StreamWatch(self, response.status_code, response.headers, timed_out)
+        try:
+            watch_body(response, watch, attempt)
+        except BaseException:
+            response.close()
+            raise
 
     def _rewind(self, body: Any) -> None:
         if self._start is not None and seekable(body):
@@ -142,7 +156,10 @@ class RequestsExchange(Exchange[requests.Response], SyncOperation[requests.Respo
         if (limits := connect_and_read(timeout)) is None:
             return timeout
         connect = self.call.opening_timeout(attempt, limits[0] or self.call.policy.connect_timeout)
-        return blocking.capped_timeout(connect), blocking.capped_timeout(limits[1])
+        read, stall = blocking.capped_timeout(limits[1]), self.call.policy.stall_timeout
+        if read and stall and self.chain.streamed:  # The adapter will use it for the body too.
+            read = min(max(read, stall), limits[1] or math.inf)
+        return blocking.capped_timeout(connect), None if read == math.inf else read
 
     def _follow_adapter(self, request: Any, attempt: AttemptState, timeout: Any) -> None:
         """An adapter may fill in a timeout of its own. That also overrides our defaults."""

@@ -9,7 +9,13 @@ from onbudget.middleware.asgi import Scope
 from onbudget.middleware.context import CONTEXT
 from onbudget.middleware.paths import route_template
 
-_SETTINGS = {"total": "total", "ladder": "timeouts", "headers": "header_timeout"}
+_SETTINGS = {
+    "total": "total",
+    "ladder": "timeouts",
+    "headers": "header_timeout",
+    "first_chunk": "first_chunk_timeout",
+    "stall": "stall_timeout",
+}
 
 
 def with_waits(request: RequestDeadline, hint: str) -> str:
