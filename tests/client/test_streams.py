@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import io
+import itertools
 import zlib
 from contextlib import asynccontextmanager
 from functools import partial
@@ -205,6 +206,20 @@ async def test_httpx2s_default_read_timeout_yields_to_our_limits(connect, peer, 
     with pytest.raises(httpx2.ReadTimeout) as caught:
         await read_all(connect(first_chunk_timeout=20), url, into=body)
     assert body == ONE and not isinstance(caught.value, DeadlineExceeded)
+
+
+@pytest.mark.parametrize(("start", "limit"), [(PING, "first_chunk"), (ONE, "stall")])
+async def test_a_transport_whose_sockets_we_cannot_reach_is_checked_between_chunks(start, limit):
+    def answer(request):
+        body = itertools.chain([start], itertools.repeat(PING))
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=body)
+
+    first = 20 if start == ONE else 0.02
+    policy = Policy(attempts=1, first_chunk_timeout=first, stall_timeout=0.001)
+    client = onbudget.Client(policy=policy, transport=httpx2.MockTransport(answer))
+    with pytest.raises(DeadlineExceeded) as caught, client.stream("GET", "http://llm") as response:
+        response.read()
+    assert caught.value.limit == limit
 
 
 async def test_aiohttp_knows_an_event_stream_without_being_told(peer):
