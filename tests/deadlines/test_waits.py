@@ -148,6 +148,19 @@ async def test_clean_up_runs_in_the_grace_and_no_longer(first):
 
 
 @virtual
+@pytest.mark.parametrize(("seconds", "expected"), [(0.4, (1.3, None)), (9, (2, DeadlineExceeded))])
+async def test_clean_up_that_began_in_time_gets_the_grace_too(seconds, expected):
+    class Release(AsyncWait):
+        is_clean_up = True
+
+    async def work():
+        await asyncio.sleep(0.9)
+        await wait(seconds, using=Release)
+
+    assert await handle(work) == expected
+
+
+@virtual
 async def test_a_retry_of_what_was_cut_gets_no_grace():
     with deadline(1):
         for _ in range(3):

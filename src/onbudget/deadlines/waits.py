@@ -60,7 +60,7 @@ class Wait:
     is_clean_up = False
     """It gets the grace even if nothing has been cut before it."""
 
-    was_cut = _in_grace = False
+    was_cut = _in_grace = _awaits_grace = False
 
     def __init__(self, name: str, kind: WaitKind = CALL, key: Hashable = None) -> None:
         """`name` is for messages, such as "a query", and holds no user data. `key` tells a retry
@@ -84,6 +84,11 @@ class Wait:
             if (own := at - scope.clock()) < left:
                 left = own
             scope = scope.parent
+        if left < SHORTEST_WAIT and self._awaits_grace:
+            self._awaits_grace, self._in_grace = False, True
+            for scope in self._expired_scopes():
+                scope.begin_grace()
+            return self.left()
         return math.inf if left < SHORTEST_WAIT and self.is_exempt() else left
 
     def timeout(self, own: float | None = None) -> float | None:
@@ -109,6 +114,8 @@ class Wait:
                 left = self._enter_late()
             elif left < NEARLY_OVER and self._grace_is_running():
                 left = self._enter_late()  # What it cleans up after gave up a moment early.
+            elif self.is_clean_up:
+                self._awaits_grace = True  # It may still be running at the deadline.
             self._start(left)
         except BaseException:
             self._unlist()
@@ -173,7 +180,7 @@ class Wait:
 
     def delays_cancellation(self) -> bool:
         """A cancellation would interrupt clean-up, or make a driver throw its connection away."""
-        return self.was_cut or self._in_grace or self.left() < SHORTEST_WAIT or self.is_exempt()
+        return self.was_cut or self.left() < SHORTEST_WAIT or self._in_grace or self.is_exempt()
 
     def _expired_scopes(self) -> Iterator[DeadlineScope]:
         scope = self.scope
