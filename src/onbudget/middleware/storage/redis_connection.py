@@ -13,6 +13,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, RedisClusterException
 from redis.retry import Retry
 
+from onbudget.deadlines.blocks import detached
 from onbudget.errors import ConfigError
 from onbudget.middleware.storage.errors import StoreError
 
@@ -85,6 +86,12 @@ class RedisConnection:
 
     @contextmanager
     def connected(self) -> Iterator[Any]:
+        """No deadline applies in the block, even if redis-py is instrumented."""
+        with detached(), self._connected() as client:
+            yield client
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
         try:
             if (shared := self._shared) is None:
                 shared = self._shared = self._connect()
