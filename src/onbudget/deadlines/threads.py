@@ -5,7 +5,6 @@ wrappers also report each wait for a thread, with or without `instrument()`.
 """
 
 import asyncio
-import concurrent.futures
 import sys
 import threading
 from collections.abc import Callable
@@ -125,9 +124,8 @@ def _submit(submit: Callable[..., Future[Any]], executor: Any, /, *args: Any, **
 
 
 def _submit_to_threads(submit: Any, executor: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if sys.version_info >= (3, 14) and isinstance(
-        executor, concurrent.futures.InterpreterPoolExecutor
-    ):
+    interpreters = sys.modules.get("concurrent.futures.interpreter")
+    if isinstance(executor, getattr(interpreters, "InterpreterPoolExecutor", ())):
         return _submit(submit, executor, work, *args, **kwargs)  # Its jobs are pickled.
     # We count for ourselves, because the executor's own count of idle threads drifts upwards.
     unfinished: set[Future[Any]] = vars(executor).setdefault("onbudget_jobs", set())
