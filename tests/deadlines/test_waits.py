@@ -83,8 +83,9 @@ async def test_when_each_kind_of_wait_ends(method, routes, kind, expected):
 
 
 @virtual
-async def test_a_disconnect_ends_the_wait_of_a_read():
+async def test_a_disconnect_ends_the_wait_of_a_read(caplog):
     assert await handle(wait, leave_at=0.3) == (0.3, DeadlineExceeded)
+    assert "504" not in caplog.text
 
 
 @virtual

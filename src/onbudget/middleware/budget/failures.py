@@ -6,6 +6,7 @@ import time
 from onbudget.errors import causes, response_behind, status_for
 from onbudget.http.semantics import retry_after
 from onbudget.middleware.asgi import App, Message, Receive, Scope, Send, discard
+from onbudget.middleware.budget.handler_task import send_empty_response
 from onbudget.middleware.budget.log_hints import error_hint
 from onbudget.middleware.budget.uncaught import RequestCalls, hook_frameworks
 from onbudget.middleware.context import CONTEXT, RequestContext
@@ -73,6 +74,10 @@ class _Response(RequestCalls):
         scope, send, self._send = self._scope, self._send, discard
         scope[CONTEXT].failed_with = status = status_for(error)
         assert status is not None
+        budget = scope[CONTEXT].budget
+        if status == 504 and budget is not None and budget.was_abandoned:
+            await send_empty_response(send, 499)
+            return
         response = next(filter(None, map(response_behind, causes(error))), None)
         wait = retry_after(response[1].get, time.time()) if response and status == 503 else None
         wait = None if wait is None else min(wait, MAX_RETRY_AFTER)

@@ -70,6 +70,11 @@ class BudgetState:
         """Its budget and its overrun are both spent, and it is not in a `detached()` block."""
         return self.deadline.left() < -self.overrun and not has_detached_block(self.deadline)
 
+    @property
+    def was_abandoned(self) -> bool:
+        """It is a read whose caller left, so its waits were cut although time remained."""
+        return self.is_read and self.gave_up_at is not None and not self.expired
+
     def is_protected(self) -> bool:
         """Whether the handler is probably in a `finally` block after a failed call, is in a wait
         that ends by itself, or is in a `detached()` block."""
