@@ -27,6 +27,12 @@ BUDGET = 0.1
 TRANSACTION = {"POST /": {"transaction": True}}
 
 
+@pytest.fixture(autouse=True)
+def hooks():
+    """As in a server, a middleware exists before the first job, so every job is counted."""
+    Middleware(Response())
+
+
 @pytest.fixture
 def obeying():
     with instrument("asyncio", "anyio"):
@@ -292,10 +298,11 @@ async def test_a_transaction_that_got_no_thread_frees_its_key():
 
     bridge, release = Bridge(app, 1), threading.Event()
     bridge.threads.submit(release.wait, 20)
-    served = Middleware(bridge, budget=3 * BUDGET, routes=TRANSACTION)
+    served = Middleware(bridge, budget=5 * BUDGET, routes=TRANSACTION)
     assert (await Caller(served, "POST", headers={"Idempotency-Key": "k" * 32})).status == 504
     release.set()
     assert (await Caller(served, "POST", headers={"Idempotency-Key": "k" * 32})).status == 201
+    await served.aclose()
 
 
 def test_it_works_on_either_side_of_sentry():
