@@ -1,4 +1,4 @@
-"""`make bench` runs the side-by-side comparisons. `make bench ARGS="overload soak"` runs others."""
+"""`make bench` runs the side-by-side comparisons. `ARGS="overload soak cuts"` runs the others."""
 
 import subprocess
 import sys
