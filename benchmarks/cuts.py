@@ -180,7 +180,7 @@ async def cost(driver, postgres):
 
 
 async def race(driver, server, cuts):
-    """Statements end close to their deadline, and each is followed by one that has none."""
+    """Half the statements end near their deadline. Each is followed by one that has none."""
     counts, lock = Counter(), threading.Lock()
 
     def count(name):
@@ -190,9 +190,10 @@ async def race(driver, server, cuts):
     async def work():
         client = await driver().open(server.dsn)
         while counts["cut"] < cuts:
+            seconds = random.uniform(0.002, 0.01) if random.random() < 0.5 else 1
             try:
                 with deadline(0.003):
-                    await client.run(f"SELECT pg_sleep({random.uniform(0.002, 0.02):.4f})")
+                    await client.run(f"SELECT pg_sleep({seconds:.4f})")
                 count("in time")
             except DeadlineExceeded as error:
                 count("cut" if "during" in str(error) else "refused")

@@ -103,13 +103,13 @@ def _on_connection(method: Any, connection: Any, /, *args: Any, **kwargs: Any) -
     sql = args[0] if args else kwargs.get("query")
     if connection in _busy or connection.is_closed():
         return method(connection, *args, **kwargs)
-    return _run(connection, sql, partial(method, connection, *args, **kwargs))
+    return _statement(connection, sql).run(method, connection, *args, **kwargs)
 
 
 def _on_resource(method: Any, resource: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (connection := resource._connection) in _busy or connection.is_closed():
         return method(resource, *args, **kwargs)
-    return _run(connection, resource._query, partial(method, resource, *args, **kwargs))
+    return _statement(connection, resource._query).run(method, resource, *args, **kwargs)
 
 
 def _next_row(method: Any, rows: Any) -> Any:
@@ -117,15 +117,21 @@ def _next_row(method: Any, rows: Any) -> Any:
     return _on_resource(method, rows) if rows._state is None else method(rows)
 
 
-async def _run(connection: Any, sql: Any, operation: Any) -> Any:
-    is_open = connection.is_in_transaction() or (
+class _Statement(AsyncStatement):
+    def _start(self, left: float) -> None:
+        AsyncStatement._start(self, left)
+        _busy.add(self.connection)
+
+    def _stop(self, error: BaseException | None) -> bool:
+        _busy.discard(self.connection)
+        return AsyncStatement._stop(self, error)
+
+
+def _statement(connection: Any, sql: Any) -> _Statement:
+    is_open = connection._protocol.is_in_transaction() or (
         connection._top_xact is not None and str(sql).startswith("BEGIN")
     )
-    _busy.add(connection)
-    try:
-        return await AsyncStatement(_driver, connection, sql, is_open).run(operation)
-    finally:
-        _busy.discard(connection)
+    return _Statement(_driver, connection, sql, is_open)
 
 
 async def _begin(start: Any, transaction: Any) -> None:

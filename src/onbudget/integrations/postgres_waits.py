@@ -35,6 +35,10 @@ class Ending(Wait):
     def is_exempt(self) -> bool:
         return True
 
+    async def run(self, method: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return await method(*args, **kwargs)
+
 
 class Statement(Wait):
     """When its block ends, no cancel request is in flight, or else the connection is closed."""

@@ -52,7 +52,7 @@ def install(patches: Patches) -> None:
     cursor: Any = psycopg.Cursor
     require(
         "psycopg",
-        (cursor, " ".join(_SENDS_SQL)),
+        (cursor, " ".join([*_SENDS_SQL, "_conn"])),
         (psycopg.Connection, " ".join([*_ENDS, *_SETS, "_exec_command cancel_safe"])),
         (psycopg.Transaction, "_enter_gen _exit_gen"),
         (psycopg.Pipeline, "_enter_gen _exit_gen"),
@@ -60,6 +60,7 @@ def install(patches: Patches) -> None:
         (generators, "fetch copy_from copy_to copy_end"),
     )
     driver()
+    patches.set(psycopg.BaseConnection, "_onbudget_sql", None)
     patches.wrap(psycopg.Connection, "wait", _wait)
     patches.wrap(psycopg.AsyncConnection, "wait", _wait_async)
     for name in _SENDS_SQL:
@@ -116,7 +117,7 @@ def driver() -> _Psycopg:
 
 
 def _remember_sql(method: Any, cursor: Any, sql: Any, /, *args: Any, **kwargs: Any) -> Any:
-    cursor.connection._onbudget_sql = sql
+    cursor._conn._onbudget_sql = sql
     return method(cursor, sql, *args, **kwargs)
 
 
@@ -135,6 +136,14 @@ def _begin_block(enter: Any, transaction: Any) -> Any:
     return enter(transaction)
 
 
+def _plain(connection: Any, steps: Any, statement: type[_S]) -> _S | None:
+    """The short way, for `execute` outside a pipeline."""
+    if connection._pipeline or getattr(steps, "__name__", "") != "_execute_gen":
+        return None
+    is_open = not connection.autocommit or connection.pgconn.transaction_status != _IDLE
+    return statement(driver(), connection, connection._onbudget_sql, is_open)
+
+
 def _choose(connection: Any, steps: Any, statement: type[_S], reset: Any) -> _S | Ending | None:
     name, full_name = getattr(steps, "__name__", ""), getattr(steps, "__qualname__", "")
     status, pipeline = connection.pgconn.transaction_status, connection._pipeline
@@ -151,9 +160,7 @@ def _choose(connection: Any, steps: Any, statement: type[_S], reset: Any) -> _S 
         closing: _S = reset(driver(), connection)
         return closing
     continues = name not in _SENDS_SQL and (status == _ACTIVE or name == "_exit_gen")
-    sql = (
-        getattr(connection, "_onbudget_sql", None) if continues or name in _SENDS_SQL else full_name
-    )
+    sql = connection._onbudget_sql if continues or name in _SENDS_SQL else full_name
     in_transaction = (
         not connection.autocommit
         or status not in (_IDLE, _ACTIVE)
@@ -174,19 +181,21 @@ def _ending(pipeline: Any) -> Ending:
 
 
 def _wait(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (wait := _choose(connection, steps, SyncStatement, SyncReset)) is None:
+    if (wait := _plain(connection, steps, SyncStatement)) is not None:
+        with wait:
+            return run(connection, steps, *args, **kwargs)
+    if (other := _choose(connection, steps, SyncStatement, SyncReset)) is None:
         return run(connection, steps, *args, **kwargs)
-    with wait:
-        return run(connection, _to_the_end(steps, wait), *args, **kwargs)
+    with other:
+        return run(connection, _to_the_end(steps, other), *args, **kwargs)
 
 
-async def _wait_async(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (wait := _choose(connection, steps, AsyncStatement, AsyncReset)) is None:
-        return await run(connection, steps, *args, **kwargs)
-    if isinstance(wait, AsyncStatement):
-        return await wait.run(run, connection, _to_the_end(steps, wait), *args, **kwargs)
-    with wait:
-        return await run(connection, steps, *args, **kwargs)
+def _wait_async(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (wait := _plain(connection, steps, AsyncStatement)) is not None:
+        return wait.run(run, connection, steps, *args, **kwargs)
+    if (other := _choose(connection, steps, AsyncStatement, AsyncReset)) is None:
+        return run(connection, steps, *args, **kwargs)
+    return other.run(run, connection, _to_the_end(steps, other), *args, **kwargs)
 
 
 def _to_the_end(steps: Any, wait: Any) -> Generator[Any, Any, Any]:
@@ -226,6 +235,12 @@ class _Connect(Wait):
 
 class _AsyncConnect(AsyncWait):
     error = _ConnectError
+
+    def abort(self, since_cut: float) -> float:
+        """psycopg 3.2 takes a cancellation for the failure of one host, and tries the next."""
+        self._cancel_scope.uncancel()
+        self._cancel_scope.cancel()
+        return 0.01
 
 
 def _connect(attempt: Any, /, *args: Any, timeout: float, **kwargs: Any) -> Any:
