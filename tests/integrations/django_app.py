@@ -30,6 +30,7 @@ else:
 settings.configure(
     ROOT_URLCONF=__name__,
     ALLOWED_HOSTS=["*"],
+    SECRET_KEY="not a secret",
     DATABASES={"default": database | {"CONN_HEALTH_CHECKS": True}},
 )
 django.setup()

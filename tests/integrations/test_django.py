@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,9 @@ async def test_the_orm_obeys_the_deadline(request, tmp_path, driver, interface):
     database = tmp_path / "db" if driver == "sqlite3" else request.getfixturevalue("postgres").port
     (tmp_path / "onbudget.toml").write_text(CONFIG)
     env = {"DRIVER": driver, "DATABASE": str(database), "XDG_STATE_HOME": str(tmp_path)}
-    env["PYTHONPATH"] = str(Path(__file__).parents[2])
+    env["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+    )
     command = "onbudget", "serve", f"tests.integrations.django_app:{interface}", "--port=0"
 
     async def status(path, method="GET"):

@@ -278,6 +278,12 @@ def test_a_dropped_cursor_and_connection_are_freed_at_once(connect):
         assert [each() for each in references] == [None, None]
 
 
+def test_a_connection_can_be_initialised_again(connect):
+    db = connect()
+    db.__init__(":memory:")
+    assert db.execute("SELECT 1").fetchall() == [(1,)]
+
+
 def test_undo_frees_open_connections_too():
     with onbudget.instrument("sqlite3"):
         db = sqlite3.connect(":memory:")

@@ -1,8 +1,9 @@
 """SQLAlchemy on each driver."""
 
 import tempfile
+from functools import partial
 
-from sqlalchemy import create_engine, event, exc, text
+from sqlalchemy import AsyncAdaptedQueuePool, create_engine, event, exc, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.integrations.case import SLOW, Case
@@ -55,7 +56,7 @@ class SqlalchemyOnSqlite(Case):
 
 
 class Async:
-    create = staticmethod(create_async_engine)
+    create = staticmethod(partial(create_async_engine, poolclass=AsyncAdaptedQueuePool))
 
     async def use(self, work, *args):
         async with self.engine.connect() as connection:

@@ -192,9 +192,13 @@ class Connection(sqlite3.Connection):
     _onbudget_active = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
+        self = super().__new__(cls)  # A subclass may call sqlite3's `__init__` and skip ours.
         vars(self)["_onbudget"] = Guard(self)
         return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # A second call clears the attributes.
+        vars(self)["_onbudget"] = Guard(self)
 
     def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
         return super().cursor(extend(factory, Cursor))
