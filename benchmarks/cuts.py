@@ -180,7 +180,7 @@ async def cost(driver, postgres):
 
 
 async def race(driver, server, cuts):
-    """Half the statements end near their deadline. Each is followed by one that has none."""
+    """One statement in four races its cancel request. Each is followed by one with no deadline."""
     counts, lock = Counter(), threading.Lock()
 
     def count(name):
@@ -190,7 +190,7 @@ async def race(driver, server, cuts):
     async def work():
         client = await driver().open(server.dsn)
         while counts["cut"] < cuts:
-            seconds = random.uniform(0.002, 0.01) if random.random() < 0.5 else 1
+            seconds = random.uniform(0.004, 0.012) if random.random() < 0.25 else 1
             try:
                 with deadline(0.003):
                     await client.run(f"SELECT pg_sleep({seconds:.4f})")
