@@ -20,7 +20,7 @@ from onbudget import (
     retry,
 )
 from onbudget.deadlines.scope import CALL, QUEUE, STATEMENT, note_commit
-from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait, deadline_error
+from onbudget.deadlines.waits import AsyncWait, Operation, SyncWait, Wait, deadline_error
 from onbudget.deadlines.watchdog import Watchdog
 from tests.conftest import eventually
 from tests.middleware.asgi import Caller
@@ -386,3 +386,37 @@ def test_a_forked_child_has_no_deadline_and_its_own_watchdog():
     fork = multiprocessing.get_context("fork")
     with deadline(60), Sleep("a lock"), ProcessPoolExecutor(1, fork) as pool:
         assert pool.submit(cut_in_a_child).result(30) is None
+
+
+async def step(operation, seconds, name="a query"):
+    part = AsyncWait(name)
+    part.operation = operation
+    with part:
+        await asyncio.sleep(seconds)
+
+
+@virtual
+async def test_only_an_operation_that_begins_after_a_cut_gets_the_grace():
+    with deadline(1):
+        await step(running := Operation("a query", "running"), 0.1)
+        with pytest.raises(DeadlineExceeded):
+            await step(Operation("a query", "queued"), HANG, "the pool")
+        for refused in running, Operation("a query", "queued"):
+            with pytest.raises(DeadlineExceeded):
+                await step(refused, 0.1)
+        await step(clean_up := Operation("a query", "clean-up"), 0.1)
+        await step(clean_up, 0.1)
+
+
+@virtual
+async def test_an_operation_delays_a_cancellation_between_its_waits_but_not_for_long():
+    async def work(gap):
+        operation = Operation("a query", None)
+        with operation:
+            await asyncio.sleep(gap)
+            await step(operation, HANG)
+
+    assert await handle(lambda: work(1.05)) == (1.05, DeadlineExceeded)
+    began = now()
+    ended, error = await handle(lambda: work(HANG))
+    assert error is asyncio.CancelledError and ended - began < 1.2

@@ -34,6 +34,7 @@ SHORTEST_WAIT = 0.001
 """Less time than this counts as none. Several libraries round it to 0, and read 0 as unlimited."""
 
 _MAX_CUT = 64
+_LONGEST_DELAY = 0.1
 _QUEUES = QUEUE, THREAD
 
 
@@ -44,6 +45,44 @@ def deadline_error(library_error: type[BaseException]) -> type[DeadlineExceeded]
         bases = DeadlineExceeded, library_error
         return type("DeadlineExceeded", bases, {"__module__": "onbudget"})
     return DeadlineExceeded
+
+
+class Operation:
+    """Joins the waits of something that takes several, such as a pool wait, a write and reads.
+
+    As a `with` block, it briefly delays a cancellation at the deadline. That is for a library
+    which leaks if it is cancelled between two waits: the next wait raises an error instead.
+    """
+
+    began_in_time = False
+    _delayed_since = math.inf
+
+    def __init__(self, name: str, key: Hashable) -> None:
+        self.name, self.key = name, key
+
+    def __enter__(self) -> None:
+        self._scope = scope = current_deadline.get()
+        while scope is not None:
+            scope.wait_log().watched[self] = None
+            scope = scope.parent
+
+    def __exit__(self, *_: object) -> None:
+        scope = self._scope
+        while scope is not None:
+            scope.wait_log().watched.pop(self, None)
+            scope = scope.parent
+
+    def check(self) -> None:
+        """Each of its waits checks for itself."""
+
+    def delays_cancellation(self) -> bool:
+        scope = self._scope
+        while scope is not None:
+            if scope.cuts_at(CALL) - (now := scope.clock()) < SHORTEST_WAIT:
+                self._delayed_since = min(self._delayed_since, now)
+                return now - self._delayed_since < _LONGEST_DELAY
+            scope = scope.parent
+        return False
 
 
 class Wait:
@@ -59,6 +98,9 @@ class Wait:
     """A result that arrives just after the cut is whole, so the caller gets it."""
     is_clean_up = False
     """It gets the grace even if nothing has been cut before it."""
+
+    operation: Operation | None = None
+    """What it is a part of. If that began in time it is no clean-up, so it gets no grace."""
 
     was_cut = _in_grace = _awaits_grace = False
 
@@ -116,6 +158,8 @@ class Wait:
                 left = self._enter_late()  # What it cleans up after gave up a moment early.
             elif self.is_clean_up:
                 self._awaits_grace = True  # It may still be running at the deadline.
+            elif self.operation is not None:
+                self.operation.began_in_time = True
             self._start(left)
         except BaseException:
             self._unlist()
@@ -142,10 +186,12 @@ class Wait:
         if self.is_clean_up:
             for scope in self._expired_scopes():
                 scope.begin_grace()
-        identity = self.name, self.key
-        self._in_grace = not any(identity in each.wait_log().cut for each in self._expired_scopes())
+        identity = self._identity()
+        is_retry = any(identity in each.wait_log().cut for each in self._expired_scopes())
+        has_begun = self.operation is not None and self.operation.began_in_time
+        self._in_grace = not (is_retry or has_begun)
         if (left := self.left()) < SHORTEST_WAIT:
-            self._note_cut(work_was_sent=False)
+            self._note_cut(work_was_sent=has_begun)
             raise self.error(f"No time was left for {self.name}.")
         return left
 
@@ -182,6 +228,10 @@ class Wait:
         """A cancellation would interrupt clean-up, or make a driver throw its connection away."""
         return self.was_cut or self.left() < SHORTEST_WAIT or self._in_grace or self.is_exempt()
 
+    def _identity(self) -> Hashable:
+        whole = self.operation or self
+        return whole.name, whole.key
+
     def _expired_scopes(self) -> Iterator[DeadlineScope]:
         scope = self.scope
         while scope is not None:
@@ -192,7 +242,7 @@ class Wait:
     def _note_cut(self, *, work_was_sent: bool) -> None:
         for scope in self._expired_scopes():
             scope.begin_grace()
-            cut, identity = scope.wait_log().cut, (self.name, self.key)
+            cut, identity = scope.wait_log().cut, self._identity()
             if len(cut) < _MAX_CUT and identity not in cut:
                 cut.append(identity)
         # A statement in an open transaction is rolled back, and a queued job has not started.
