@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
@@ -63,22 +64,32 @@ def small_chunks(data: bytes) -> Iterator[bytes]:
     return (data[start : start + 16384] for start in range(0, len(data), 16384))
 
 
-def _resolve(host: str, port: int, timeout: float | None) -> list[str]:
-    """Look a name up. That cannot be interrupted, so it runs in a thread that we can abandon."""
-    try:
-        return [str(ipaddress.ip_address(host.strip("[]")))]
-    except ValueError:
-        found: Future[list[str]] = Future()
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Start something that cannot be interrupted, in a thread that we can abandon."""
+    job: Future[T] = Future()
 
-    def look_up() -> None:
+    def run() -> None:
+        try:
+            job.set_result(work())
+        except BaseException as error:
+            job.set_exception(error)
+
+    threading.Thread(target=run, name="onbudget-dns", daemon=True).start()
+    return job
+
+
+def _resolve(host: str, port: int, timeout: float | None) -> list[str]:
+    with suppress(ValueError):
+        return [str(ipaddress.ip_address(host.strip("[]")))]
+
+    def look_up() -> list[str]:
         try:
             answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            found.set_result(list(dict.fromkeys(str(answer[4][0]) for answer in answers)))
         except (OSError, UnicodeError) as error:
-            found.set_exception(socket.gaierror(*error.args))
+            raise socket.gaierror(*error.args) from None
+        return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
 
-    threading.Thread(target=look_up, name="onbudget-dns", daemon=True).start()
-    return found.result(capped_timeout(timeout))
+    return in_thread(look_up).result(capped_timeout(timeout))
 
 
 def connect(

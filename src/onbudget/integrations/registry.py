@@ -33,6 +33,8 @@ LIBRARIES = {
     "requests": "requests",
     "sqlalchemy": "sqlalchemy",
     "sqlite3": "sqlite3",
+    "stripe": "stripe",
+    "urllib.request": "urllib.request",
     "urllib3": "urllib3",
     "uvloop": "uvloop",
 }
@@ -41,14 +43,16 @@ the same name, with an underscore in place of a dot."""
 
 NEEDS: dict[str, tuple[str, ...]] = {
     "aiosqlite": ("sqlite3",),
-    "anthropic": ("httpx2",),
+    "anthropic": ("httpx", "httpx2"),
     "asyncio": ("uvloop",),
     "botocore": ("urllib3",),
     "django": ("psycopg", "psycopg2", "psycopg_pool", "sqlite3"),
-    "openai": ("httpx2",),
+    "openai": ("httpx", "httpx2"),
     "psycopg_pool": ("psycopg",),
     "requests": ("urllib3",),
     "sqlalchemy": ("aiosqlite", "asyncpg", "psycopg", "psycopg2", "sqlite3"),
+    "stripe": ("aiohttp", "httpx", "httpx2", "requests", "urllib.request"),
+    "urllib.request": ("http.client",),
     "urllib3": ("http.client",),
 }
 """The libraries in which each one does its waiting. Naming it also names those."""

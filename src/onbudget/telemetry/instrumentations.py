@@ -106,6 +106,12 @@ def is_suppressed() -> bool:
     return any(value and value is not _BY_US for value in map(context.get_value, keys))
 
 
+def is_exporting() -> bool:
+    """Whether all reporting is off here, which is how the SDK runs an exporter."""
+    get_value = getattr(sys.modules.get("opentelemetry.context"), "get_value", None)
+    return get_value is not None and bool(get_value(_key(_ALL_KEY)))
+
+
 def uses_old_conventions() -> bool:
     """Whether instrumentations use the names from before the stable HTTP conventions (default)."""
     chosen = {word.strip() for word in os.getenv("OTEL_SEMCONV_STABILITY_OPT_IN", "").split(",")}

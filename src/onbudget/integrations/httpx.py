@@ -1,0 +1,8 @@
+"""httpx, sync and async."""
+
+from onbudget.deadlines.patching import Patches
+from onbudget.integrations.web import transports
+
+
+def install(patches: Patches) -> None:
+    transports.install(patches, "httpx", "httpcore")
