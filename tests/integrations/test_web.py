@@ -19,6 +19,8 @@ from starlette.responses import StreamingResponse
 
 import onbudget
 from onbudget import DeadlineExceeded, Middleware, Policy, deadline
+from onbudget.client.aiohttp import ClientSession
+from onbudget.client.requests import Session
 from tests.client.conftest import tls  # noqa: F401
 from tests.client.http2_peer import Http2Peer
 from tests.conftest import eventually
@@ -230,9 +232,6 @@ async def test_cutting_an_http2_stream_spares_its_neighbours(module, kind):
 
 
 async def test_our_own_clients_keep_their_own_rules(server):
-    from onbudget.aiohttp import ClientSession
-    from onbudget.requests import Session
-
     policy = Policy(timeouts=[SLOW])
     async with (
         onbudget.AsyncClient(policy=policy, verify=False) as client,

@@ -153,3 +153,10 @@ def test_beside_opentelemetry_and_sentry(order):
         command = [sys.executable, "-c", BESIDE_OTHERS, server.url, order]
         result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.stdout.split() == ["cut"] * 4, result.stderr
+
+
+def test_libraries_that_are_imported_later_are_hooked_without_a_warning():
+    names = "urllib.request, boto3, requests, httpx, aiohttp, stripe, openai, anthropic"
+    code = f"import onbudget; onbudget.instrument(); import {names}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
+    assert (result.returncode, result.stderr) == (0, b"")

@@ -1,10 +1,10 @@
 """http.client, on which urllib.request and urllib3 are built. A cut shuts the socket."""
 
-import http.client
 import logging
 import socket
 from contextvars import ContextVar
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from onbudget.deadlines.patching import Patches
@@ -36,14 +36,15 @@ _running: ContextVar[_ConnectionWait | None] = ContextVar("onbudget.http_wait", 
 
 
 def install(patches: Patches) -> None:
-    connection = http.client.HTTPConnection
+    client = import_module("http.client")  # It may not be an attribute of `http` yet.
+    connection = client.HTTPConnection
     # Nothing public gives us the socket before TLS starts on it.
     require("Python", (connection("localhost"), "_create_connection"))
     with socket.socket() as sock, sock.makefile("rb", 0) as reader:
         require("Python", (reader, "_sock"))  # A response may outlive its connection.
     patches.wrap(connection, "putrequest", _begin, always=True)
     patches.wrap(connection, "connect", _connect)
-    if secure := getattr(http.client, "HTTPSConnection", None):
+    if secure := getattr(client, "HTTPSConnection", None):
         patches.wrap(secure, "connect", use_connection)
     patches.wrap(connection, "endheaders", use_connection)  # botocore waits for a 100 in it.
     patches.wrap(connection, "send", use_connection)

@@ -84,8 +84,9 @@ class HttpCall(Operation):
         self.raise_if_cut()
         scope = current_deadline.get()
         if scope is not None and scope.left() < SHORTEST_WAIT:
+            began_in_time = self.began_in_time
             with self.wait(Wait):
-                pass
+                self.began_in_time = began_in_time  # A write lets a late call through.
 
     def pause(self, seconds: float) -> None:
         """Sleep before a retry, if there will be time for one."""
