@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import inspect
 import logging
 import logging.handlers
 import socket
@@ -10,6 +11,8 @@ import time
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
+import httpcore
+import httpcore2
 import httpx
 import httpx2
 import pytest
@@ -271,3 +274,8 @@ def test_undoing_it_frees_a_body_that_is_open(instrumented, server):
     instrumented.undo()
     with deadline(0):
         assert response.content == requests.get(f"{server.url}/echo/0.05").content
+
+
+@pytest.mark.parametrize("core", [httpcore, httpcore2])
+def test_respx_can_read_the_arguments_of_the_method_that_it_replaces(core):
+    assert inspect.getfullargspec(core.ConnectionPool.handle_request).args == ["self", "request"]

@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 from onbudget.deadlines.patching import Hook, Patches
@@ -50,6 +51,8 @@ def install(patches: Patches, name: str) -> None:
     )
     wrap = partial(wrap_in_call, patches)
     wrap(core.ConnectionPool, "handle_request", _use_pool)
+    # respx reads the names of this method's arguments, and does not look behind a wrapper.
+    core.ConnectionPool.handle_request.__signature__ = signature(core.ConnectionPool.handle_request)
     wrap(pools.PoolRequest, "wait_for_connection", partial(_queue, core))
     wrap(core.SyncBackend, "connect_tcp", partial(_connect, core))
     wrap(core.SyncBackend, "sleep", lambda call, _, backend, seconds: call.pause(seconds))
