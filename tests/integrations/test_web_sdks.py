@@ -1,9 +1,11 @@
 """The retries, the backoff and the errors of SDKs, each pointed at a server on loopback."""
 
+import io
 import subprocess
 import sys
 from contextlib import closing
 from importlib import import_module
+from types import SimpleNamespace
 
 import boto3
 import botocore.credentials
@@ -12,9 +14,10 @@ import httpx2
 import pytest
 import requests
 import stripe
+from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 
-from onbudget import DeadlineExceeded, Middleware, deadline
+from onbudget import DeadlineExceeded, Middleware, deadline, remaining
 from tests.integrations.case import SLOW, run
 from tests.integrations.test_web import is_cut, server  # noqa: F401
 from tests.integrations.web_server import WebServer
@@ -52,6 +55,28 @@ def test_botocores_streamed_body(aws, server):
     body = aws("s3", f"{server.url}/drip/length").get_object(Bucket="abc", Key="k")["Body"]
     with is_cut(botocore.exceptions.ReadTimeoutError):
         body.read()
+
+
+@pytest.mark.parametrize("path", [f"wait/{SLOW}", "drip/length"])
+def test_a_download_ends_in_boto3s_threads(aws, server, tmp_path, path):
+    client = aws("s3", f"{server.url}/{path}")
+    with is_cut(botocore.exceptions.ReadTimeoutError, 0.2):
+        client.download_file("abc", "k", str(tmp_path / "k"))
+    assert not list(tmp_path.iterdir()) and len(server.seen) <= 2
+
+
+def test_a_multipart_upload_that_is_cut_is_aborted(aws, server):
+    client, aborts = aws("s3", f"{server.url}/drip/length"), []
+    answer = SimpleNamespace(status_code=200), {"UploadId": "1"}
+    events = client.meta.events
+    events.register("before-call.s3.CreateMultipartUpload", lambda **_: answer)
+    events.register(
+        "before-call.s3.AbortMultipartUpload", lambda **_: aborts.append(remaining()) or answer
+    )
+    events.register("before-call.s3.UploadPart", lambda **_: requests.get(client.meta.endpoint_url))
+    with is_cut(budget=0.2):
+        client.upload_fileobj(io.BytesIO(b"abc"), "abc", "k", Config=TransferConfig(1))
+    assert aborts == [None]
 
 
 def test_botocore_can_clean_up_with_another_operation_at_the_same_url(aws, server):
