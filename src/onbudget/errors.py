@@ -54,13 +54,15 @@ def mark_status(error: BaseException, status: int) -> None:
     error.onbudget_status = status  # type: ignore[attr-defined]
 
 
-def status_for(error: BaseException | None) -> int | None:
+def status_for(error: BaseException | None, groups: tuple[int, ...] = ()) -> int | None:
     """The status for an error that a handler did not catch, or `None` if it is the app's own."""
     for cause in causes(error):
         if status := getattr(cause, "onbudget_status", None):
             return int(status)
         if isinstance(cause, BaseExceptionGroup):
-            statuses = [status_for(member) for member in cause.exceptions]
+            if id(cause) in groups:
+                return None  # Starlette can make a group the cause of its own member.
+            statuses = [status_for(member, (*groups, id(cause))) for member in cause.exceptions]
             return None if None in statuses else statuses[0]
         if (response := response_behind(cause)) is not None:
             return _PASSED_ON.get(response[0])

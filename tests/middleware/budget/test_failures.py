@@ -55,6 +55,12 @@ def test_an_error_that_wraps_ours_is_ours_and_a_bug_beside_it_is_not():
     assert [status_for(caught(handle, way)) for way in ways] == [503, 503, None]
 
 
+def test_a_group_that_is_the_cause_of_its_own_member_ends():
+    error = RuntimeError()
+    error.__cause__ = ExceptionGroup("", [error])
+    assert status_for(error) is None
+
+
 def test_errors_that_wrap_each_other_end():
     one, other = RuntimeError(), RuntimeError()
     one.__cause__, other.__cause__ = other, one
