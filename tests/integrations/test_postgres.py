@@ -7,13 +7,16 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from contextlib import nullcontext, suppress
 
 import asyncpg
+import httpx2
 import psycopg
 import psycopg2
 import psycopg2.extras
 import pytest
+from fastapi import FastAPI
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 import onbudget
@@ -452,3 +455,82 @@ def test_it_works_beside_sentry(postgres, order):
     command = [sys.executable, "-c", BESIDE_SENTRY, postgres.dsn, order]
     errors = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
     assert "onbudget.DeadlineExceeded" in errors.splitlines()[-1]
+
+
+async def in_a_transaction_route(work):
+    app = app_that(work)
+    await Caller(Middleware(app, budget=0.2, routes={"POST /": {"transaction": True}}), "POST")
+    return await app.ended
+
+
+async def test_a_transaction_with_a_refused_statement_is_not_committed(client, postgres):
+    async def work():
+        await client.run("BEGIN; CREATE TEMP TABLE orders (id int)")
+        await asyncio.sleep(0.25)
+        with cut("No time was left"):
+            await client.run("INSERT INTO orders VALUES (1)")
+        await client.run("COMMIT")
+
+    await client.open(postgres.dsn)
+    assert await in_a_transaction_route(work) is None
+    await client.run("CREATE TEMP TABLE orders (id int)")  # The first one was rolled back.
+
+
+@pytest.mark.parametrize("in_pipeline", [False, True])
+async def test_nor_is_one_with_a_refused_executemany(connection, in_pipeline):
+    def write():
+        with connection.transaction(), connection.pipeline() if in_pipeline else nullcontext():
+            connection.execute("CREATE TEMP TABLE orders (id int)")
+            time.sleep(0.25)
+            with cut():
+                connection.cursor().executemany("INSERT INTO orders VALUES (%s)", [[1]])
+
+    await in_a_transaction_route(lambda: asyncio.to_thread(write))
+    assert connection.closed or connection.execute("CREATE TEMP TABLE orders (id int)")
+    assert in_pipeline or not connection.closed
+
+
+async def test_a_refusal_does_not_wait_long_for_a_silent_server(client, proxy, impatient):
+    async def work():
+        await client.run("BEGIN")
+        proxy.silent = True
+        await asyncio.sleep(0.25)
+        await client.run("SELECT 1")
+
+    await client.open(dsn(proxy.port))
+    assert isinstance(await in_a_transaction_route(work), DeadlineExceeded)
+    assert client.closed
+
+
+async def test_a_statement_that_commits_by_itself_counts_as_a_commit(client, postgres):
+    async def work():
+        await client.run("INSERT INTO orders VALUES (1)")
+        await asyncio.sleep(0.25)
+        await client.run("BEGIN")
+        return request_deadline().has_committed
+
+    await client.open(postgres.dsn)
+    await client.run("CREATE TEMP TABLE orders (id int)")
+    assert await in_a_transaction_route(work) is True
+
+
+async def test_a_write_that_got_no_connection_runs_again_behind_an_http_middleware(postgres):
+    app = FastAPI()
+
+    @app.middleware("http")
+    async def pass_on(request, call_next):
+        return await call_next(request)
+
+    @app.post("/")
+    async def order():
+        return await pool.fetchval("SELECT 1")
+
+    served = Middleware(app, budget=0.3, routes={"POST /": {"transaction": True}})
+    transport, key = httpx2.ASGITransport(served), {"Idempotency-Key": uuid.uuid4().hex}
+    async with (
+        asyncpg.create_pool(postgres.dsn, min_size=1, max_size=1) as pool,
+        httpx2.AsyncClient(transport=transport, base_url="http://shop", headers=key) as shop,
+    ):
+        async with pool.acquire():
+            assert (await shop.post("/")).status_code == 504
+        assert (await shop.post("/")).status_code == 200

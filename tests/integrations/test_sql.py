@@ -1,6 +1,6 @@
 import pytest
 
-from onbudget.integrations.sql import ends_transaction, is_commit
+from onbudget.integrations.sql import ends_transaction, is_commit, may_write
 
 COMMITS = [
     "COMMIT",
@@ -30,3 +30,19 @@ OTHERS = [
 def test_statements_that_end_a_transaction_are_recognised(sql):
     assert is_commit(sql) is (sql in COMMITS)
     assert ends_transaction(sql) is (sql not in OTHERS)
+
+
+READS = [
+    "",
+    ";",
+    "BEGIN; DELETE FROM t",
+    b"select 1",
+    "/* a */ (SELECT '; DELETE')",
+    "WITH a AS (SELECT 1) TABLE a",
+]
+WRITES = ["INSERT INTO t", "SET a = 1; CALL b()", "WITH a AS (\nDELETE FROM t) SELECT 1", None]
+
+
+@pytest.mark.parametrize("sql", [*READS, *WRITES])
+def test_statements_that_may_change_data_are_recognised(sql):
+    assert may_write(sql) is (sql in WRITES)

@@ -309,3 +309,17 @@ async def test_a_write_is_cut_at_overrun_inside_a_transaction(connect):
     assert (await Caller(Middleware(app, budget=BUDGET, overrun=BUDGET), "POST")).status == 504
     assert isinstance(await app.ended, DeadlineExceeded)
     assert rows(db) == []
+
+
+async def test_a_transaction_with_a_refused_write_is_not_committed(connect):
+    async def work():
+        db.execute("INSERT INTO t VALUES (1)")
+        await asyncio.sleep(0.25)
+        with pytest.raises(DeadlineExceeded, match="No time was left"):
+            db.execute("INSERT INTO t VALUES (2)")
+        db.commit()
+
+    db, app = connect(), app_that(work)
+    await Caller(Middleware(app, budget=0.2, routes={"POST /": {"transaction": True}}), "POST")
+    assert "rolled back" in str(await app.ended)
+    assert rows(db) == []

@@ -212,7 +212,13 @@ class Wait:
         limit = "The deadline" if budget is None else f"The {format_duration(budget)} budget"
         place = f"while waiting for {self.name}" if self.is_queue else f"during {self.name}"
         cause = error if isinstance(error, Exception) else None
-        raise self.error(f"{limit} ran out {place}.") from cause
+        try:
+            raise self.error(f"{limit} ran out {place}.") from cause
+        except DeadlineExceeded as cut:
+            # Starlette turns a context into a cause. Our own cancellation would then look like
+            # one that interrupted the handler, and its write's outcome would count as unknown.
+            cut.__context__ = cause
+            raise
 
     def _start(self, left: float) -> None:
         """Arrange for `check` to be called after `left` seconds."""

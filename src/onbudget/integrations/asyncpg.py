@@ -18,7 +18,7 @@ from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, current_deadline
 from onbudget.deadlines.waits import AsyncWait, deadline_error
 from onbudget.errors import DeadlineExceeded
-from onbudget.integrations.postgres_cancel import CancelRequest, Driver
+from onbudget.integrations.postgres_cancel import FAILING_SQL, CancelRequest, Driver
 from onbudget.integrations.postgres_waits import (
     CONNECTING,
     AsyncReset,
@@ -84,6 +84,12 @@ class _Asyncpg(Driver):
 
     def interrupt(self, connection: Any, duplicate: socket.socket) -> None:
         connection._transport.abort()
+
+    def can_commit(self, connection: Any) -> bool:
+        return bool(connection.is_in_transaction())
+
+    def fail_transaction(self, connection: Any) -> Any:
+        return connection.execute(FAILING_SQL)
 
     def close(self, connection: Any) -> None:
         connection.terminate()

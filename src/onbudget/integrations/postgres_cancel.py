@@ -26,6 +26,9 @@ END_WITHIN = 0.5
 CANCEL_TIMEOUT = 2.0
 """A cancel request goes on for this long, even after its connection has been given up."""
 
+FAILING_SQL = "SELECT 'onbudget: no time was left for a statement'::integer"
+"""The error shows this text in the server's log."""
+
 _FIRST_REPEAT = 0.01
 
 CancelRequest: TypeAlias = Coroutine[Any, Any, None]
@@ -33,7 +36,7 @@ CancelRequest: TypeAlias = Coroutine[Any, Any, None]
 
 
 class Driver:
-    """What differs between drivers. No method may block."""
+    """What differs between drivers. Only `fail_transaction` may block."""
 
     error: Callable[[str], DeadlineExceeded]
 
@@ -48,6 +51,14 @@ class Driver:
         """Make the driver see a lost connection. The server must not see that yet, because
         PgBouncer forgets a client that has left, and would drop its cancel request."""
         duplicate.shutdown(socket.SHUT_RD)
+
+    def can_commit(self, connection: Any) -> bool:
+        """Whether the server has an open transaction that may still be committed."""
+        raise NotImplementedError
+
+    def fail_transaction(self, connection: Any) -> Any:
+        """Send `FAILING_SQL`. On an async connection, this returns an awaitable."""
+        raise NotImplementedError
 
     def close(self, connection: Any) -> None:
         connection.close()

@@ -18,7 +18,7 @@ from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations import postgres_cancel
 from onbudget.integrations.postgres_cancel import Cancellation, Driver
-from onbudget.integrations.sql import ends_transaction, is_commit
+from onbudget.integrations.sql import ends_transaction, is_commit, may_write
 
 QUERY = "a query"
 CONNECTING = "a database connection"
@@ -46,12 +46,17 @@ class Statement(Wait):
     is_under_way = False
     """The server has the statement already, so with no time left it is cancelled, not refused."""
     cancellation: Cancellation | None = None
+    _leaves_a_gap = False
+    """It was refused in the middle of a write's transaction. The server must fail that, as it does
+    after a cancel. Otherwise a handler that catches the error would commit only a part."""
 
     def __init__(self, driver: Driver, connection: Any, sql: Any, in_transaction: bool) -> None:
         Wait.__init__(self, QUERY, STATEMENT if in_transaction else CALL, sql)
         self.driver, self.connection, self.error = driver, connection, driver.error
-        if self.scope and in_a_write(self.scope) and is_commit(driver.text(connection, sql)):
-            note_commit()
+        if self.scope and in_a_write(self.scope):
+            text = driver.text(connection, sql)
+            if is_commit(text) or (not in_transaction and may_write(text)):
+                note_commit()
 
     def is_exempt(self) -> bool:
         return ends_transaction(self.driver.text(self.connection, self.key))
@@ -61,6 +66,8 @@ class Statement(Wait):
             return super()._enter_late()
         except DeadlineExceeded:
             if not self.is_under_way:
+                if self.scope and in_a_write(self.scope) and self.kind == STATEMENT:
+                    self._leaves_a_gap = self.driver.can_commit(self.connection)
                 raise
         self._in_grace = False
         return 0.0
@@ -81,6 +88,14 @@ class Statement(Wait):
 class SyncStatement(Statement, SyncWait):
     def abort(self, since_cut: float) -> float | None:
         return self._cancel(since_cut)
+
+    def _enter_late(self) -> float:
+        try:
+            return super()._enter_late()
+        finally:
+            if self._leaves_a_gap:
+                with suppress(Exception), SyncReset(self.driver, self.connection), no_deadline():
+                    self.driver.fail_transaction(self.connection)
 
     def _start(self, left: float) -> None:
         if not left:  # Cut now: a stream's next row may come sooner than the watchdog wakes.
@@ -105,15 +120,21 @@ class AsyncStatement(Statement, AsyncWait):
     _has_returned = False
 
     async def run(self, method: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            try:
-                result = await method(*args, **kwargs)
-            except Exception:
-                await self._settle()
-                raise
-            if self.was_cut:
-                await self._settle()
-            return result
+        try:
+            with self:
+                try:
+                    result = await method(*args, **kwargs)
+                except Exception:
+                    await self._settle()
+                    raise
+                if self.was_cut:
+                    await self._settle()
+                return result
+        finally:
+            if self._leaves_a_gap:
+                reset = AsyncReset(self.driver, self.connection)
+                with suppress(Exception), no_deadline():
+                    await reset.run(self.driver.fail_transaction, self.connection)
 
     async def _settle(self) -> None:
         self._has_returned = True

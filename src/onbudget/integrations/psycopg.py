@@ -20,6 +20,7 @@ from onbudget.deadlines.scope import QUEUE, STATEMENT, current_deadline, note_co
 from onbudget.deadlines.waits import AsyncWait, Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.libpq import LibpqDriver
+from onbudget.integrations.postgres_cancel import FAILING_SQL
 from onbudget.integrations.postgres_waits import (
     CONNECTING,
     QUERY,
@@ -57,7 +58,7 @@ def install(patches: Patches) -> None:
         (psycopg.Transaction, "_enter_gen _exit_gen"),
         (psycopg.Pipeline, "_enter_gen _exit_gen"),
         (psycopg.ServerCursor, "_close_gen"),
-        (generators, "fetch copy_from copy_to copy_end"),
+        (generators, "execute fetch copy_from copy_to copy_end"),
     )
     driver()
     patches.set(psycopg.BaseConnection, "_onbudget_sql", None)
@@ -95,6 +96,17 @@ class _Psycopg(LibpqDriver):
     def pointer(self, connection: Any) -> int | None:
         address: int | None = connection.pgconn.pgconn_ptr
         return address
+
+    def can_commit(self, connection: Any) -> bool:
+        return connection.pgconn.transaction_status in (_ACTIVE, pq.TransactionStatus.INTRANS)
+
+    def fail_transaction(self, connection: Any) -> Any:
+        try:
+            connection.pgconn.send_query(FAILING_SQL.encode())
+        except psycopg.OperationalError:  # It is in a pipeline or a COPY.
+            self.close(connection)
+            raise
+        return connection.wait(generators.execute(connection.pgconn))
 
     def close(self, connection: Any) -> None:
         connection.pgconn.finish()  # As psycopg does when it gives up: `broken` becomes true.

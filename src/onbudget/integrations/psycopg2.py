@@ -19,6 +19,7 @@ from onbudget.deadlines.scope import QUEUE, current_deadline, note_commit
 from onbudget.deadlines.waits import SyncWait, Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.libpq import LibpqDriver
+from onbudget.integrations.postgres_cancel import FAILING_SQL
 from onbudget.integrations.postgres_waits import (
     CONNECTING,
     Ending,
@@ -39,6 +40,12 @@ class _Psycopg2(LibpqDriver):
     def pointer(self, connection: Any) -> int | None:
         address: int | None = connection.pgconn_ptr
         return address
+
+    def can_commit(self, connection: Any) -> bool:
+        return bool(connection.get_transaction_status() == extensions.TRANSACTION_STATUS_INTRANS)
+
+    def fail_transaction(self, connection: Any) -> None:
+        extensions.cursor(connection).execute(FAILING_SQL)
 
     def close(self, connection: Any) -> None:
         extensions.connection.close(connection)

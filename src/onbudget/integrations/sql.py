@@ -1,7 +1,8 @@
-"""Recognise the SQL that ends a transaction or a savepoint, because that is never cut."""
+"""Recognise the SQL that ends a transaction or a savepoint, and the SQL that may change data."""
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 _WORDS = r"(?:(?P<commit>COMMIT|END|PREPARE\s+TRANSACTION)|ROLLBACK|ABORT|RELEASE)\b"
 _ENDING = re.compile(rf"\s*{_WORDS}", re.IGNORECASE)
@@ -12,6 +13,13 @@ _COMMENT_OR_QUOTE = re.compile(
     | \b[eE]'(?:[^'\\]|\\.|'')*+'? | '[^']*'? | "[^"]*"?
     | (?<![\w$])(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z)""",
     re.DOTALL | re.VERBOSE,
+)
+_BEGIN = re.compile(r"\s*(?:BEGIN|START)\b", re.IGNORECASE)
+_CHANGES_NOTHING = re.compile(
+    r"""[\s(]*+(?:\Z
+    | (?:SELECT|VALUES|TABLE|SHOW|SET|RESET|ROLLBACK|DEALLOCATE)\b
+    | WITH\b(?!.*\b(?:INSERT|UPDATE|DELETE|MERGE)\b))""",
+    re.DOTALL | re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -26,6 +34,20 @@ def is_commit(sql: object) -> bool:
     return bool(endings := _endings(sql)) and any(ending["commit"] for ending in endings)
 
 
+def may_write(sql: object) -> bool:
+    """Whether it may change data before any BEGIN. A SELECT counts as a read, whatever it calls."""
+    if isinstance(sql, bytes):
+        sql = sql.decode("latin-1")
+    if not isinstance(sql, str):
+        return True
+    outside = takewhile(lambda each: not _BEGIN.match(each), _statements(sql))
+    return not all(map(_CHANGES_NOTHING.match, outside))
+
+
+def _statements(sql: str) -> list[str]:
+    return _COMMENT_OR_QUOTE.sub(lambda found: " " if found["comment"] else "?", sql).split(";")
+
+
 def _endings(sql: object) -> Iterator[re.Match[str]] | tuple[()]:
     if not isinstance(sql, str):
         if not isinstance(sql, bytes):
@@ -33,5 +55,4 @@ def _endings(sql: object) -> Iterator[re.Match[str]] | tuple[()]:
         sql = sql.decode("latin-1")
     if not (_MAY_START_AN_ENDING.match(sql) or (";" in sql and _MAY_HOLD_AN_ENDING.search(sql))):
         return ()
-    bare = _COMMENT_OR_QUOTE.sub(lambda found: " " if found["comment"] else "?", sql)
-    return filter(None, map(_ENDING.match, bare.split(";")))
+    return filter(None, map(_ENDING.match, _statements(sql)))

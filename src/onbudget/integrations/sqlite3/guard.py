@@ -14,9 +14,10 @@ from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet, ref
 
-from onbudget.deadlines.scope import DeadlineScope, note_commit
+from onbudget.deadlines.scope import DeadlineScope, in_a_write, note_commit
 from onbudget.deadlines.waits import SHORTEST_WAIT, SyncWait, deadline_error
 from onbudget.deadlines.watchdog import watchdog
+from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.sqlite3.statements import Verb, kind_of
 
 _REPEAT = 0.002
@@ -123,6 +124,10 @@ class Guard:
                 result = work()
             failed = False
             return result
+        except DeadlineExceeded:
+            if not query.has_turn:
+                self._after_refusal(query, cursor)
+            raise
         finally:
             if query.has_turn:
                 try:
@@ -132,6 +137,16 @@ class Guard:
                         set_busy_timeout(connection, own_timeout)
                 finally:
                     self.turn.release()
+
+    def _after_refusal(self, query: Query, cursor: sqlite3.Cursor) -> None:
+        """A handler that catches the error must not commit its transaction without this write."""
+        is_needed = query.verb != "read" and query.scope and in_a_write(query.scope)
+        if is_needed and self.turn.acquire(blocking=False):
+            try:
+                query.had_transaction = cursor.connection.in_transaction
+                self.recover(query, cursor, failed=True)
+            finally:
+                self.turn.release()
 
     def _limit_lock_wait(self, connection: sqlite3.Connection, query: Query) -> int:
         """Returns the timeout to restore, or 0 if it was left alone."""
