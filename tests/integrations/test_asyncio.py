@@ -201,12 +201,13 @@ async def test_clean_up_outlasts_the_deadline_and_the_grace(obeying, pool, monke
         try:
             await pool.note("queued")
         finally:
+            monkeypatch.setattr("onbudget.middleware.budget.state.GRACE", 0)
+            cleaning_up.set()
             await pool.note("clean-up")
 
-    monkeypatch.setattr("onbudget.middleware.budget.state.GRACE", 0)
     await pool.fill()
-    caller = ask(work)
-    await until(lambda: caller.status)
+    caller, cleaning_up = ask(work), asyncio.Event()
+    await cleaning_up.wait()
     await asyncio.sleep(0.06)
     pool.release.set()
     assert (await caller).errors == [DeadlineExceeded] and await pool.drain() == ["clean-up"]
