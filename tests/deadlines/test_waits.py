@@ -19,7 +19,7 @@ from onbudget import (
     remaining,
     retry,
 )
-from onbudget.deadlines.scope import CALL, QUEUE, STATEMENT, note_commit
+from onbudget.deadlines.scope import CALL, QUEUE, STATEMENT, note_commit, request_deadline
 from onbudget.deadlines.waits import AsyncWait, Operation, SyncWait, Wait, deadline_error
 from onbudget.deadlines.watchdog import Watchdog
 from tests.conftest import eventually
@@ -224,6 +224,22 @@ async def test_the_log_of_a_504_says_where_the_time_went(caplog):
     assert "secret" not in caplog.text
     with pytest.raises(ConfigError, match="needs a name"):
         queued(None)
+
+
+@virtual
+async def test_a_wait_is_counted_once_while_it_runs_and_after_it_ends():
+    async def work():
+        log = request_deadline().wait_log()
+        with deadline(0.9), Operation("a call", None):
+            with Wait("a query"):
+                await asyncio.sleep(0.2)
+                seen.append(log.describe())
+            await asyncio.sleep(0.2)
+            seen.append(log.describe())
+
+    seen = []
+    await handle(work)
+    assert seen == ["It waited 200 ms in a query."] * 2
 
 
 def test_the_watchdog_ends_a_wait_in_a_thread_and_repeats_if_asked():

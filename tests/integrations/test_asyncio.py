@@ -141,7 +141,7 @@ async def test_a_wait_for_a_thread_ends_and_its_job_never_starts(obeying, pool):
 async def test_a_disconnect_ends_the_wait(obeying, pool):
     await pool.fill()
     caller = ask(lambda: pool.note("queued"), budget=60)
-    await until(lambda: caller.log and caller.log.running)
+    await until(lambda: caller.log and caller.log.watched)
     caller.leave()
     assert (await caller).errors == [DeadlineExceeded] and await pool.drain() == []
 
@@ -159,7 +159,7 @@ async def test_a_free_thread_is_neither_refused_nor_reported(obeying, pool):
 @pytest.mark.parametrize("names", [["http.client"], ["asyncio", "anyio"]])
 async def test_the_wait_is_reported_without_the_work_that_follows(pool, names):
     def job():
-        seen.append((dict(caller.log.spent), dict(caller.log.running)))
+        seen.append((dict(caller.log.spent), dict(caller.log.watched)))
         raise KeyError
 
     async def work():
@@ -192,7 +192,7 @@ async def test_a_cancelled_wait_is_forgotten(obeying, pool):
 
     await pool.fill()
     caller = await ask(work, budget=60)
-    await until(lambda: not (caller.log.running or caller.log.watched))
+    await until(lambda: not caller.log.watched)
     assert await pool.drain() == []
 
 

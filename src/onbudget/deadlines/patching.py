@@ -20,22 +20,37 @@ class Patches:
         """False after `undo`. Code of ours that a library still refers to must then do nothing."""
         self._undo_steps: list[Callable[[], object]] = []
 
-    def wrap(self, owner: Any, name: str, hook: Hook, *, always: bool = False) -> None:
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        hook: Hook,
+        *,
+        always: bool = False,
+        packed: bool = False,
+        eager: bool = False,
+    ) -> None:
         """Inside a deadline, or `always`, a call of the method is `hook(method, *args, **kwargs)`.
 
         `method` is what was there before, which may be Sentry's or OpenTelemetry's wrapper.
+        With `packed` it is `hook(method, args, kwargs)`, which costs less on a busy path.
+        `eager` saves a coroutine, for a private method whose callers all await it at once.
         """
         method = getattr(owner, name)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if (always or current_deadline.get() is not None) and self.active:
-                return hook(method, *args, **kwargs)
+                return hook(method, args, kwargs) if packed else hook(method, *args, **kwargs)
             return method(*args, **kwargs)
 
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await wrapper(*args, **kwargs)
+            if (always or current_deadline.get() is not None) and self.active:
+                return await (
+                    hook(method, args, kwargs) if packed else hook(method, *args, **kwargs)
+                )
+            return await method(*args, **kwargs)
 
-        chosen = async_wrapper if iscoroutinefunction(method) else wrapper
+        chosen = async_wrapper if iscoroutinefunction(method) and not eager else wrapper
         self.set(owner, name, wraps(method)(chosen))
 
     def set(self, owner: Any, name: str, value: object) -> None:

@@ -8,8 +8,8 @@ from onbudget.errors import ConfigError
 
 
 class Timed:
-    """A `with` block whose time is added to the current request's log of waits. Every wait is
-    reported through one of these. It may end in another thread or context."""
+    """A `with` block whose time is added to the current request's log of waits. It is for a wait
+    that the deadline does not cut. It may end in another thread or context."""
 
     request: RequestDeadline | None = None
     _began: float | None = None

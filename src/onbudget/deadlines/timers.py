@@ -44,6 +44,8 @@ class Timers:
     def cancel(self, timer: Timer) -> None:
         timer[2] = None
         heap = self._heap
+        if heap and heap[-1] is timer:
+            heap.pop()
         while heap and heap[0][2] is None:
             heappop(heap)
         if len(heap) > self._sweep_at:

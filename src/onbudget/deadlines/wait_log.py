@@ -20,7 +20,7 @@ class TimedWait(Protocol):
     def elapsed(self) -> float: ...
 
 
-class WatchedWait(Protocol):
+class WatchedWait(TimedWait, Protocol):
     def delays_cancellation(self) -> bool: ...
     def check(self) -> None: ...
 
@@ -32,7 +32,7 @@ class WaitLog:
         self.watched: dict[WatchedWait, None] = {}
         """The running waits that this scope may have to end."""
         self.running: dict[TimedWait, None] = {}
-        """The running waits whose time is counted. Only a request's scope has these."""
+        """The running waits that are only timed. Only a request's scope has these."""
         self.spent: dict[tuple[str, bool], float] = {}
         self.grace_ends = -math.inf
         self.cut: list[Hashable] = []
@@ -54,9 +54,10 @@ class WaitLog:
     def describe(self) -> str:
         """Such as "It waited 610 ms for the SQLAlchemy pool, then 190 ms in a query."."""
         spent = self.spent.copy()
-        for wait in self.running.copy():
-            kind = wait.name, wait.is_queue
-            spent[kind] = spent.get(kind, 0.0) + wait.elapsed()
+        for wait in (*self.running.copy(), *self.watched.copy()):
+            if seconds := wait.elapsed():
+                kind = wait.name, wait.is_queue
+                spent[kind] = spent.get(kind, 0.0) + seconds
         parts = [
             f"{format_duration(seconds)} {'for' if is_queue else 'in'} {name}"
             for (name, is_queue), seconds in spent.items()

@@ -8,18 +8,19 @@ of operation that is and how to stop it. Which deadline applies, and when, is de
 import asyncio
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
+from time import perf_counter
 from typing import Self
 
 from onbudget.deadlines.cancel_scope import CancelScope
-from onbudget.deadlines.queues import Timed
 from onbudget.deadlines.scope import (
     CALL,
     NEARLY_OVER,
     QUEUE,
     THREAD,
     DeadlineScope,
+    RequestDeadline,
     WaitKind,
     begin_clean_up,
     current_deadline,
@@ -54,7 +55,7 @@ class Operation:
     which leaks if it is cancelled between two waits: the next wait raises an error instead.
     """
 
-    began_in_time = False
+    began_in_time = is_queue = False
     _delayed_since = math.inf
 
     def __init__(self, name: str, key: Hashable) -> None:
@@ -74,6 +75,9 @@ class Operation:
 
     def check(self) -> None:
         """Each of its waits checks for itself."""
+
+    def elapsed(self) -> float:
+        return 0.0  # Its waits count the time.
 
     def delays_cancellation(self) -> bool:
         scope = self._scope
@@ -103,6 +107,9 @@ class Wait:
     """What it is a part of. If that began in time it is no clean-up, so it gets no grace."""
 
     was_cut = _in_grace = _awaits_grace = False
+    _request: RequestDeadline
+    _began: float | None = None
+    """It is set while its time is counted for `_request`."""
 
     def __init__(self, name: str, kind: WaitKind = CALL, key: Hashable = None) -> None:
         """`name` is for messages, such as "a query", and holds no user data. `key` tells a retry
@@ -110,7 +117,6 @@ class Wait:
         self.name, self.kind, self.key = name, kind, key
         self.is_queue = kind in _QUEUES
         self.scope = current_deadline.get()
-        self._timed = Timed(name, self.is_queue)
 
     def is_exempt(self) -> bool:
         """Whether it must never be cut, as a COMMIT. This is asked only when the time is up."""
@@ -147,10 +153,10 @@ class Wait:
 
     def __enter__(self) -> Self:
         # It is listed before it reads the deadline, so that it cannot miss a disconnect.
-        scope = self.scope
+        scope = outermost = self.scope
         while scope is not None:
             (scope.waits or scope.wait_log()).watched[self] = None
-            scope = scope.parent
+            outermost, scope = scope, scope.parent
         try:
             if (left := self.left()) < SHORTEST_WAIT:
                 left = self._enter_late()
@@ -164,8 +170,24 @@ class Wait:
         except BaseException:
             self._unlist()
             raise
-        self._timed.__enter__()
+        if isinstance(outermost, RequestDeadline):
+            self._request, self._began = outermost, outermost.clock()
         return self
+
+    def elapsed(self) -> float:
+        return 0.0 if (began := self._began) is None else self._request.clock() - began
+
+    @contextmanager
+    def _uncounted(self) -> Iterator[None]:
+        """Around a wait inside this one, which counts the time."""
+        if is_counted := self._began is not None:
+            seconds, self._began = self.elapsed(), None
+            self._request.wait_log().add_time(self.name, self.is_queue, seconds)
+        try:
+            yield
+        finally:
+            if is_counted:
+                self._began = self._request.clock()
 
     def _unlist(self) -> None:
         scope = self.scope
@@ -198,7 +220,9 @@ class Wait:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             is_ours = self._stop(error)
-            self._timed.__exit__(kind, error, traceback)
+            if (began := self._began) is not None and (log := self._request.waits) is not None:
+                self._began = None
+                log.add_time(self.name, self.is_queue, self._request.clock() - began)
             if error is not None or (self.was_cut and not self.keeps_result):
                 self._raise_if_cut(error, is_ours)
         finally:
@@ -221,7 +245,7 @@ class Wait:
             raise
 
     def _start(self, left: float) -> None:
-        """Arrange for `check` to be called after `left` seconds."""
+        """Arrange for `check` to be called after `left` seconds. With none, cut the wait now."""
 
     def _stop(self, error: BaseException | None) -> bool:
         """Undo `_start`. Returns whether the block is ending because we cut it."""
@@ -271,13 +295,19 @@ class SyncWait(Wait):
         raise NotImplementedError
 
     def _start(self, left: float) -> None:
+        if not left:  # A stream's next row may come sooner than the watchdog wakes.
+            left = self.on_due(perf_counter()) or math.inf
         watchdog.add(self, left)  # Even with no budget, a disconnect may end it.
         if self._hurried:
             watchdog.hurry(self)
 
     def _stop(self, error: BaseException | None) -> bool:
         watchdog.remove(self)
-        return self.was_cut and isinstance(error, Exception | None)
+        return self.was_cut and self._end_cut(error)
+
+    def _end_cut(self, error: BaseException | None) -> bool:
+        """The rest of `_stop`, for a wait that was cut."""
+        return isinstance(error, Exception | None)
 
     def check(self) -> None:
         if not self.was_cut:
@@ -292,7 +322,7 @@ class SyncWait(Wait):
         return self.abort(now - self._cut_at)
 
 
-class AsyncWait(Wait):
+class AsyncWait(Wait, CancelScope):
     """A wait in a task. At the deadline, the event loop calls `abort`."""
 
     _timer: Timer | None = None
@@ -302,14 +332,16 @@ class AsyncWait(Wait):
 
     def abort(self, since_cut: float) -> float | None:
         """As for `SyncWait`. This default cancels the task, up to the end of the block."""
-        self._cancel_scope.cancel()
+        self.cancel()
         return None
 
     def _start(self, left: float) -> None:
         self._timers = timers = loop_timers()
-        self._cancel_scope = CancelScope(timers.loop)
+        CancelScope.__init__(self, timers.loop)  # It belongs to the task that enters the block.
         self._loop = timers.loop
-        if left < math.inf:
+        if not left:
+            self._on_due()
+        elif left < math.inf:
             self._timer = timers.schedule(timers.clock() + left, self._on_due)
 
     def _stop(self, error: BaseException | None) -> bool:
@@ -317,10 +349,12 @@ class AsyncWait(Wait):
         if self._timer is not None:
             self._timers.cancel(self._timer)
             self._timer = None
-        if not self.was_cut:
-            return False
-        by_others = self._cancel_scope.cancelled_by_others()
-        self._cancel_scope.uncancel()
+        return self.was_cut and self._end_cut(error)
+
+    def _end_cut(self, error: BaseException | None) -> bool:
+        """As for `SyncWait`."""
+        by_others = self.cancelled_by_others()
+        self.uncancel()
         return not by_others and isinstance(error, Exception | asyncio.CancelledError | None)
 
     def check(self) -> None:

@@ -50,11 +50,11 @@ def install(patches: Patches) -> None:
         (pool.PoolConnectionHolder, "release _con"),
     )
     for name in _ON_CONNECTION.split():
-        patches.wrap(Connection, name, _on_connection)
-    patches.wrap(cursor.CursorIterator, "__anext__", _next_row)
+        patches.wrap(Connection, name, _on_connection, packed=True)
+    patches.wrap(cursor.CursorIterator, "__anext__", _next_row, packed=True)
     for owner, names in _ON_RESOURCES:
         for name in names.split():
-            patches.wrap(owner, name, _on_resource)
+            patches.wrap(owner, name, _on_resource, packed=True)
     patches.wrap(Transaction, "start", _begin)
     patches.wrap(Transaction, "__aexit__", _leave_block)
     patches.wrap(connect_utils, "_connect", _connect)
@@ -105,22 +105,23 @@ _busy: set[object] = set()
 """The connections that are in a wait. The hooked methods call each other."""
 
 
-def _on_connection(method: Any, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
-    sql = args[0] if args else kwargs.get("query")
-    if connection in _busy or connection.is_closed():
-        return method(connection, *args, **kwargs)
-    return _statement(connection, sql).run(method, connection, *args, **kwargs)
+def _on_connection(method: Any, args: Any, kwargs: Any) -> Any:
+    if (connection := args[0]) in _busy or connection.is_closed():
+        return method(*args, **kwargs)
+    sql = args[1] if len(args) > 1 else kwargs.get("query")
+    return _statement(connection, sql).run(method, args, kwargs)
 
 
-def _on_resource(method: Any, resource: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_resource(method: Any, args: Any, kwargs: Any) -> Any:
+    resource = args[0]
     if (connection := resource._connection) in _busy or connection.is_closed():
-        return method(resource, *args, **kwargs)
-    return _statement(connection, resource._query).run(method, resource, *args, **kwargs)
+        return method(*args, **kwargs)
+    return _statement(connection, resource._query).run(method, args, kwargs)
 
 
-def _next_row(method: Any, rows: Any) -> Any:
+def _next_row(method: Any, args: Any, kwargs: Any) -> Any:
     """The first row also prepares the statement, which may wait for a lock."""
-    return _on_resource(method, rows) if rows._state is None else method(rows)
+    return _on_resource(method, args, kwargs) if args[0]._state is None else method(*args)
 
 
 class _Statement(AsyncStatement):
@@ -181,4 +182,4 @@ async def _take(patches: Patches, queue: Any) -> Any:
 async def _release(release: Any, holder: Any, /, *args: Any, **kwargs: Any) -> None:
     wait = AsyncReset(_driver, holder._con)
     with suppress(DeadlineExceeded), no_deadline():
-        await wait.run(release, holder, *args, **kwargs)
+        await wait.run(release, (holder, *args), kwargs)

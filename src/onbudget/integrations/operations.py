@@ -44,8 +44,10 @@ class Operation(Wait):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.is_open = False
-        with suppress(ValueError):  # The garbage collector closes a coroutine in another context.
+        try:  # noqa: SIM105 (`suppress` would add three calls to every operation)
             _running.reset(self._token)
+        except ValueError:  # The garbage collector closes a coroutine in another context.
+            pass
         if isinstance(error, Exception) and self._pool_error:
             error = self._pool_error
         if not isinstance(error, DeadlineExceeded):
@@ -57,10 +59,9 @@ class Operation(Wait):
     @contextmanager
     def queue(self, wait: "PoolWait", condition: Any = None) -> Iterator[None]:
         """A step that waits for a pool. Its time is not counted as the operation's."""
-        self._timed.__exit__(None, None, None)
         self.is_queued = True
         try:
-            with wait:
+            with self._uncounted(), wait:
                 yield
         except DeadlineExceeded as error:
             self._pool_error = error  # The pool would take a `TimeoutError` for its own.
@@ -69,7 +70,6 @@ class Operation(Wait):
             raise Cut from None
         finally:
             self.is_queued = False
-            self._timed.__enter__()
 
 
 class PoolWait(Wait):
@@ -94,8 +94,8 @@ class AsyncOperation(Operation, AsyncWait):
     def abort(self, since_cut: float) -> float:
         # Repeated, because `asyncio.wait_for` loses a cancellation that comes with its result.
         if not self.is_queued:
-            self._cancel_scope.uncancel()
-            self._cancel_scope.cancel()
+            self.uncancel()
+            self.cancel()
         return 5 * POLL_INTERVAL
 
 
@@ -122,13 +122,13 @@ class SyncOperation(Operation, SyncWait):
             plain.shutdown(sock, socket.SHUT_RDWR)
         return None
 
-    def talk(self, method: Callable[..., Any], connection: Any, args: Any, kwargs: Any) -> Any:
-        """A step that sends or reads."""
-        outer, self._connection = self._connection, connection
+    def talk(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A step that sends or reads. Its first argument is the connection."""
+        outer, self._connection = self._connection, args[0]
         try:
             if self.was_cut:
                 raise Cut
-            return method(connection, *args, **kwargs)
+            return method(*args, **kwargs)
         except Exception as error:
             if self.was_cut and not isinstance(error, Cut):
                 raise Cut from error
@@ -137,7 +137,7 @@ class SyncOperation(Operation, SyncWait):
             self._connection = outer
             if self.was_cut:
                 watchdog.remove(self)  # `abort` must be over before another caller can connect.
-                self.drop(connection)
+                self.drop(args[0])
 
     @contextmanager
     def connecting(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """The waits that the PostgreSQL drivers and their pools share."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
@@ -35,7 +34,7 @@ class Ending(Wait):
     def is_exempt(self) -> bool:
         return True
 
-    async def run(self, method: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
+    async def run(self, method: Callable[..., Awaitable[Any]], args: Any, kwargs: Any) -> Any:
         with self:
             return await method(*args, **kwargs)
 
@@ -97,13 +96,7 @@ class SyncStatement(Statement, SyncWait):
                 with suppress(Exception), SyncReset(self.driver, self.connection), no_deadline():
                     self.driver.fail_transaction(self.connection)
 
-    def _start(self, left: float) -> None:
-        if not left:  # Cut now: a stream's next row may come sooner than the watchdog wakes.
-            left = self.on_due(perf_counter()) or math.inf
-        SyncWait._start(self, left)
-
-    def _stop(self, error: BaseException | None) -> bool:
-        is_ours = SyncWait._stop(self, error)
+    def _end_cut(self, error: BaseException | None) -> bool:
         if (cancellation := self.cancellation) is not None:
             try:
                 if (request := cancellation.in_flight()) is not None:
@@ -111,7 +104,7 @@ class SyncStatement(Statement, SyncWait):
                         request.result(cancellation.patience())
             finally:
                 self._finish(cancellation)
-        return is_ours
+        return super()._end_cut(error)
 
 
 class AsyncStatement(Statement, AsyncWait):
@@ -119,7 +112,7 @@ class AsyncStatement(Statement, AsyncWait):
 
     _has_returned = False
 
-    async def run(self, method: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
+    async def run(self, method: Callable[..., Awaitable[Any]], args: Any, kwargs: Any) -> Any:
         try:
             with self:
                 try:
@@ -134,7 +127,7 @@ class AsyncStatement(Statement, AsyncWait):
             if self._leaves_a_gap:
                 reset = AsyncReset(self.driver, self.connection)
                 with suppress(Exception), no_deadline():
-                    await reset.run(self.driver.fail_transaction, self.connection)
+                    await reset.run(self.driver.fail_transaction, (self.connection,), {})
 
     async def _settle(self) -> None:
         self._has_returned = True
@@ -149,15 +142,10 @@ class AsyncStatement(Statement, AsyncWait):
             return AsyncWait.abort(self, since_cut)
         return self._cancel(since_cut) or _LAST_RESORT
 
-    def _start(self, left: float) -> None:
-        AsyncWait._start(self, left or math.inf)
-        if not left:
-            self._on_due()
-
-    def _stop(self, error: BaseException | None) -> bool:
+    def _end_cut(self, error: BaseException | None) -> bool:
         if self.cancellation is not None:
             self._finish(self.cancellation)
-        return AsyncWait._stop(self, error)
+        return super()._end_cut(error)
 
 
 class _Reset(Statement):

@@ -62,11 +62,11 @@ def install(patches: Patches) -> None:
     )
     driver()
     patches.set(psycopg.BaseConnection, "_onbudget_sql", None)
-    patches.wrap(psycopg.Connection, "wait", _wait)
-    patches.wrap(psycopg.AsyncConnection, "wait", _wait_async)
+    patches.wrap(psycopg.Connection, "wait", _wait, packed=True)
+    patches.wrap(psycopg.AsyncConnection, "wait", _wait_async, packed=True, eager=True)
     for name in _SENDS_SQL:
-        patches.wrap(psycopg.Cursor, name, _remember_sql)
-        patches.wrap(psycopg.AsyncCursor, name, _remember_sql)
+        patches.wrap(psycopg.Cursor, name, _remember_sql, packed=True)
+        patches.wrap(psycopg.AsyncCursor, name, _remember_sql, packed=True)
     for connection in (psycopg.Connection, psycopg.AsyncConnection):
         patches.wrap(connection, "_exec_command", _note_commit)
     patches.wrap(psycopg.Transaction, "__enter__", _begin_block)
@@ -128,9 +128,10 @@ def driver() -> _Psycopg:
     return _Psycopg(sys.modules[f"psycopg_{pq.__impl__}.pq"].__file__ or "")
 
 
-def _remember_sql(method: Any, cursor: Any, sql: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _remember_sql(method: Any, args: Any, kwargs: Any) -> Any:
+    cursor, sql = args[0], args[1]
     cursor._conn._onbudget_sql = sql
-    return method(cursor, sql, *args, **kwargs)
+    return method(*args, **kwargs)
 
 
 def _note_commit(method: Any, connection: Any, command: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -192,22 +193,24 @@ def _ending(pipeline: Any) -> Ending:
     return Ending()
 
 
-def _wait(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _wait(run: Any, args: Any, kwargs: Any) -> Any:
+    connection, steps = args[0], args[1]
     if (wait := _plain(connection, steps, SyncStatement)) is not None:
         with wait:
-            return run(connection, steps, *args, **kwargs)
+            return run(*args, **kwargs)
     if (other := _choose(connection, steps, SyncStatement, SyncReset)) is None:
-        return run(connection, steps, *args, **kwargs)
+        return run(*args, **kwargs)
     with other:
-        return run(connection, _to_the_end(steps, other), *args, **kwargs)
+        return run(connection, _to_the_end(steps, other), *args[2:], **kwargs)
 
 
-def _wait_async(run: Any, connection: Any, steps: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _wait_async(run: Any, args: Any, kwargs: Any) -> Any:
+    connection, steps = args[0], args[1]
     if (wait := _plain(connection, steps, AsyncStatement)) is not None:
-        return wait.run(run, connection, steps, *args, **kwargs)
+        return wait.run(run, args, kwargs)
     if (other := _choose(connection, steps, AsyncStatement, AsyncReset)) is None:
-        return run(connection, steps, *args, **kwargs)
-    return other.run(run, connection, _to_the_end(steps, other), *args, **kwargs)
+        return run(*args, **kwargs)
+    return other.run(run, (connection, _to_the_end(steps, other), *args[2:]), kwargs)
 
 
 def _to_the_end(steps: Any, wait: Any) -> Generator[Any, Any, Any]:
@@ -250,8 +253,8 @@ class _AsyncConnect(AsyncWait):
 
     def abort(self, since_cut: float) -> float:
         """psycopg 3.2 takes a cancellation for the failure of one host, and tries the next."""
-        self._cancel_scope.uncancel()
-        self._cancel_scope.cancel()
+        self.uncancel()
+        self.cancel()
         return 0.01
 
 

@@ -127,4 +127,4 @@ async def _reset_async(reset: Any, pool: Any, connection: Any) -> None:
         if connection.pgconn.transaction_status == TransactionStatus.IDLE:
             await reset(pool, connection)
         else:
-            await wait.run(reset, pool, connection)
+            await wait.run(reset, (pool, connection), {})

@@ -209,7 +209,7 @@ def _prepare(apply_timeout: Any, connection: Any, /, *args: Any, **kwargs: Any) 
 
 def _talk(method: Any, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
     if operation := running(_Sync):
-        return operation.talk(method, connection, args, kwargs)
+        return operation.talk(method, (connection, *args), kwargs)
     return method(connection, *args, **kwargs)
 
 

@@ -75,24 +75,24 @@ def install(patches: Patches) -> None:
     ):
         client, cluster = package.client, package.cluster
         for owner in (client.Redis, client.PubSub, cluster.RedisCluster):
-            patches.wrap(owner, "execute_command", partial(run, _by_arguments))
-        patches.wrap(client.PubSub, "parse_response", partial(run, _by_owner))
-        patches.wrap(cluster.ClusterPipeline, "execute", partial(run, _by_length))
+            patches.wrap(owner, "execute_command", partial(run, _by_arguments), packed=True)
+        patches.wrap(client.PubSub, "parse_response", partial(run, _by_owner), packed=True)
+        patches.wrap(cluster.ClusterPipeline, "execute", partial(run, _by_length), packed=True)
         for name, identify in (
             ("execute", _by_stack),
             ("immediate_execute_command", _by_arguments),
         ):
-            patches.wrap(client.Pipeline, name, partial(run, identify))
+            patches.wrap(client.Pipeline, name, partial(run, identify), packed=True)
             patches.wrap(client.Pipeline, name, reset)
-        patches.wrap(lock, "do_release", partial(run, _as_clean_up))
+        patches.wrap(lock, "do_release", partial(run, _as_clean_up), packed=True)
 
     base = getattr(links, "AbstractConnection", links.Connection)
-    patches.wrap(base, "send_packed_command", _send)
-    patches.wrap(base, "read_response", _read)
+    patches.wrap(base, "send_packed_command", _send, packed=True)
+    patches.wrap(base, "read_response", _read, packed=True)
     patches.wrap(redis.client.PubSub, "_execute", _listen)
     if caching := getattr(links, "CacheProxyConnection", None):  # Closing it empties its cache.
-        patches.wrap(caching, "send_command", _talk)
-        patches.wrap(caching, "read_response", _talk)
+        patches.wrap(caching, "send_command", _talk, packed=True)
+        patches.wrap(caching, "read_response", _talk, packed=True)
     for owner in (links.Connection, links.SSLConnection, links.UnixDomainSocketConnection):
         patches.wrap(owner, "_connect", _connect)
     patches.wrap(redis.retry, "sleep", _back_off)
@@ -129,52 +129,52 @@ def _as_clean_up(lock: Any, args: Any) -> tuple[Any, bool]:
     return (lock.name, args), True
 
 
-def _run(identify: Any, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run(identify: Any, method: Any, args: Any, kwargs: Any) -> Any:
     if running(_Command):
-        return method(owner, *args, **kwargs)
+        return method(*args, **kwargs)
     command = _Command(_COMMAND)
-    command.key, command.is_clean_up = identify(owner, args)
+    command.key, command.is_clean_up = identify(args[0], args[1:])
     with command:
-        return method(owner, *args, **kwargs)
+        return method(*args, **kwargs)
 
 
-async def _run_async(identify: Any, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+async def _run_async(identify: Any, method: Any, args: Any, kwargs: Any) -> Any:
     if running(_AsyncCommand):
-        return await method(owner, *args, **kwargs)
+        return await method(*args, **kwargs)
     command = _AsyncCommand(_COMMAND)
-    command.key, command.is_clean_up = identify(owner, args)
+    command.key, command.is_clean_up = identify(args[0], args[1:])
     with command:
-        return await method(owner, *args, **kwargs)
+        return await method(*args, **kwargs)
 
 
-def _talk(method: Any, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _talk(method: Any, args: Any, kwargs: Any) -> Any:
     if command := running(_Command):
-        return command.talk(method, connection, args, kwargs)
-    return method(connection, *args, **kwargs)
+        return command.talk(method, args, kwargs)
+    return method(*args, **kwargs)
 
 
-def _send(send: Any, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _send(send: Any, args: Any, kwargs: Any) -> Any:
     if not (command := running(_Command)):
-        return send(connection, *args, **kwargs)
-    command.talk(send, connection, args, kwargs)
-    command.unread += (connection,)
+        return send(*args, **kwargs)
+    command.talk(send, args, kwargs)
+    command.unread += args[:1]
     return None
 
 
-def _read(read: Any, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _read(read: Any, args: Any, kwargs: Any) -> Any:
     if not (command := running(_Command)):
-        return read(connection, *args, **kwargs)
+        return read(*args, **kwargs)
     if unread := command.unread:
-        only = unread == (connection,)
-        command.unread = () if only else tuple(each for each in unread if each is not connection)
-    return command.talk(read, connection, args, kwargs)
+        only = unread == args[:1]
+        command.unread = () if only else tuple(each for each in unread if each is not args[0])
+    return command.talk(read, args, kwargs)
 
 
 def _listen(execute: Any, pubsub: Any, connection: Any, step: Any, /, *args: Any, **kw: Any) -> Any:
     """A subscriber also blocks in `can_read`, which for other callers returns at once."""
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        return _talk(lambda _: step(*args, **kwargs), connection)
+        return _talk(lambda _: step(*args, **kwargs), (connection,), {})
 
     return execute(pubsub, connection, watched, *args, **kw)
 
@@ -228,7 +228,7 @@ def _reset(reset: Any, pipeline: Any) -> None:
     if _must_unwatch(pipeline):
         pipeline.watching, connection = False, pipeline.connection
         try:
-            _run(_by_owner, _unwatch, connection)
+            _run(_by_owner, _unwatch, (connection,), {})
         except Exception:
             connection.disconnect()
     reset(pipeline)
