@@ -78,12 +78,10 @@ class BudgetState:
     def is_protected(self) -> bool:
         """Whether the handler is probably in a `finally` block after a failed call, is in a wait
         that ends by itself, or is in a `detached()` block."""
-        clean_up_ends = min(self.deadline.clean_up_began, self.stop_began) + GRACE
-        return (
-            self.timers.clock() < clean_up_ends
-            or self.deadline.delays_cancellation()
-            or has_detached_block(self.deadline)
-        )
+        # Asked first, because a wait that ends in another thread begins the clean-up as it leaves.
+        if self.deadline.delays_cancellation() or has_detached_block(self.deadline):
+            return True
+        return self.timers.clock() < min(self.deadline.clean_up_began, self.stop_began) + GRACE
 
     def start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self.timers.loop.create_task(work, context=contextvars.Context())
