@@ -10,7 +10,7 @@ demo: $(VENV)/.product
 
 # The tests mostly wait on sockets, so there are more workers than cores.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # The quick tests, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(LOWEST)/.ready

@@ -19,8 +19,9 @@ from onbudget import (
     remaining,
     retry,
 )
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.scope import CALL, QUEUE, STATEMENT, note_commit, request_deadline
-from onbudget.deadlines.waits import AsyncWait, Operation, SyncWait, Wait, deadline_error
+from onbudget.deadlines.waits import Wait, WaitGroup, deadline_error
 from onbudget.deadlines.watchdog import Watchdog
 from tests.conftest import eventually
 from tests.middleware.asgi import Caller
@@ -230,7 +231,7 @@ async def test_the_log_of_a_504_says_where_the_time_went(caplog):
 async def test_a_wait_is_counted_once_while_it_runs_and_after_it_ends():
     async def work():
         log = request_deadline().wait_log()
-        with deadline(0.9), Operation("a call", None):
+        with deadline(0.9), WaitGroup("a call", None):
             with Wait("a query"):
                 await asyncio.sleep(0.2)
                 seen.append(log.describe())
@@ -406,7 +407,7 @@ def test_a_forked_child_has_no_deadline_and_its_own_watchdog():
 
 async def step(operation, seconds, name="a query"):
     part = AsyncWait(name)
-    part.operation = operation
+    part.group = operation
     with part:
         await asyncio.sleep(seconds)
 
@@ -414,20 +415,20 @@ async def step(operation, seconds, name="a query"):
 @virtual
 async def test_only_an_operation_that_begins_after_a_cut_gets_the_grace():
     with deadline(1):
-        await step(running := Operation("a query", "running"), 0.1)
+        await step(running := WaitGroup("a query", "running"), 0.1)
         with pytest.raises(DeadlineExceeded):
-            await step(Operation("a query", "queued"), HANG, "the pool")
-        for refused in running, Operation("a query", "queued"):
+            await step(WaitGroup("a query", "queued"), HANG, "the pool")
+        for refused in running, WaitGroup("a query", "queued"):
             with pytest.raises(DeadlineExceeded):
                 await step(refused, 0.1)
-        await step(clean_up := Operation("a query", "clean-up"), 0.1)
+        await step(clean_up := WaitGroup("a query", "clean-up"), 0.1)
         await step(clean_up, 0.1)
 
 
 @virtual
 async def test_an_operation_delays_a_cancellation_between_its_waits_but_not_for_long():
     async def work(gap):
-        operation = Operation("a query", None)
+        operation = WaitGroup("a query", None)
         with operation:
             await asyncio.sleep(gap)
             await step(operation, HANG)

@@ -5,8 +5,9 @@ from concurrent.futures import Future
 from math import inf
 from typing import Any
 
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.scope import NEARLY_OVER, THREAD, note_thread_job, request_of
-from onbudget.deadlines.waits import SHORTEST_WAIT, AsyncWait, SyncWait, Wait
+from onbudget.deadlines.waits import SHORTEST_WAIT, Wait
 from onbudget.errors import DeadlineExceeded
 
 

@@ -1,19 +1,16 @@
 """The rules by which the deadline ends a wait in another library.
 
-An integration puts one of these classes, as a `with` block, around an operation. It says what kind
-of operation that is and how to stop it. Which deadline applies, and when, is decided here and in
-`scope.py`. Make a wait only if `current_deadline` is set.
+An integration puts a `Wait`, as a `with` block, around an operation. It says what kind of operation
+that is, and in a subclass from `aborting.py`, how to stop it. Which deadline applies, and when, is
+decided here and in `scope.py`. Make a wait only if `current_deadline` is set.
 """
 
-import asyncio
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from time import perf_counter
 from typing import Self
 
-from onbudget.deadlines.cancel_scope import CancelScope
 from onbudget.deadlines.scope import (
     CALL,
     NEARLY_OVER,
@@ -26,8 +23,6 @@ from onbudget.deadlines.scope import (
     current_deadline,
     request_of,
 )
-from onbudget.deadlines.timers import Timer, loop_timers
-from onbudget.deadlines.watchdog import watchdog
 from onbudget.durations import format_duration
 from onbudget.errors import DeadlineExceeded
 
@@ -48,7 +43,7 @@ def deadline_error(library_error: type[BaseException]) -> type[DeadlineExceeded]
     return DeadlineExceeded
 
 
-class Operation:
+class WaitGroup:
     """Joins the waits of something that takes several, such as a pool wait, a write and reads.
 
     As a `with` block, it briefly delays a cancellation at the deadline. That is for a library
@@ -103,7 +98,7 @@ class Wait:
     is_clean_up = False
     """It gets the grace even if nothing has been cut before it."""
 
-    operation: Operation | None = None
+    group: WaitGroup | None = None
     """What it is a part of. If that began in time it is no clean-up, so it gets no grace."""
 
     was_cut = _in_grace = _awaits_grace = False
@@ -164,8 +159,8 @@ class Wait:
                 left = self._enter_late()  # What it cleans up after gave up a moment early.
             elif self.is_clean_up:
                 self._awaits_grace = True  # It may still be running at the deadline.
-            elif self.operation is not None:
-                self.operation.began_in_time = True
+            elif self.group is not None:
+                self.group.began_in_time = True
             self._start(left)
         except BaseException:
             self._unlist()
@@ -210,7 +205,7 @@ class Wait:
                 scope.begin_grace()
         identity = self._identity()
         is_retry = any(identity in each.wait_log().cut for each in self._expired_scopes())
-        has_begun = self.operation is not None and self.operation.began_in_time
+        has_begun = self.group is not None and self.group.began_in_time
         self._in_grace = not (is_retry or has_begun)
         if (left := self.left()) < SHORTEST_WAIT:
             self._note_cut(work_was_sent=has_begun)
@@ -259,7 +254,7 @@ class Wait:
         return self.was_cut or self.left() < SHORTEST_WAIT or self._in_grace or self.is_exempt()
 
     def _identity(self) -> Hashable:
-        whole = self.operation or self
+        whole = self.group or self
         return whole.name, whole.key
 
     def _expired_scopes(self) -> Iterator[DeadlineScope]:
@@ -279,103 +274,3 @@ class Wait:
         request = request_of(self.scope)
         unsure = (work_was_sent and self.kind == CALL) or bool(request and request.has_committed)
         begin_clean_up(self.scope, wait_abandoned=unsure)
-
-
-class SyncWait(Wait):
-    """A wait in a thread. At the deadline, the watchdog's thread calls `abort`."""
-
-    _cut_at = 0.0
-    _hurried = False
-
-    def abort(self, since_cut: float) -> float | None:
-        """Make the operation end, without blocking. It is never called after the block has ended.
-
-        Returns the seconds after which it wants to be called again, if the block still runs then.
-        """
-        raise NotImplementedError
-
-    def _start(self, left: float) -> None:
-        if not left:  # A stream's next row may come sooner than the watchdog wakes.
-            left = self.on_due(perf_counter()) or math.inf
-        watchdog.add(self, left)  # Even with no budget, a disconnect may end it.
-        if self._hurried:
-            watchdog.hurry(self)
-
-    def _stop(self, error: BaseException | None) -> bool:
-        watchdog.remove(self)
-        return self.was_cut and self._end_cut(error)
-
-    def _end_cut(self, error: BaseException | None) -> bool:
-        """The rest of `_stop`, for a wait that was cut."""
-        return isinstance(error, Exception | None)
-
-    def check(self) -> None:
-        if not self.was_cut:
-            self._hurried = True
-            watchdog.hurry(self)
-
-    def on_due(self, now: float) -> float | None:
-        if not self.was_cut:
-            if (left := self.left()) >= SHORTEST_WAIT / 10:
-                return left
-            self.was_cut, self._cut_at = True, now
-        return self.abort(now - self._cut_at)
-
-
-class AsyncWait(Wait, CancelScope):
-    """A wait in a task. At the deadline, the event loop calls `abort`."""
-
-    _timer: Timer | None = None
-    _loop: asyncio.AbstractEventLoop | None = None
-    """It is set while the block runs."""
-    _cut_at = 0.0
-
-    def abort(self, since_cut: float) -> float | None:
-        """As for `SyncWait`. This default cancels the task, up to the end of the block."""
-        self.cancel()
-        return None
-
-    def _start(self, left: float) -> None:
-        self._timers = timers = loop_timers()
-        CancelScope.__init__(self, timers.loop)  # It belongs to the task that enters the block.
-        self._loop = timers.loop
-        if not left:
-            self._on_due()
-        elif left < math.inf:
-            self._timer = timers.schedule(timers.clock() + left, self._on_due)
-
-    def _stop(self, error: BaseException | None) -> bool:
-        self._loop = None
-        if self._timer is not None:
-            self._timers.cancel(self._timer)
-            self._timer = None
-        return self.was_cut and self._end_cut(error)
-
-    def _end_cut(self, error: BaseException | None) -> bool:
-        """As for `SyncWait`."""
-        by_others = self.cancelled_by_others()
-        self.uncancel()
-        return not by_others and isinstance(error, Exception | asyncio.CancelledError | None)
-
-    def check(self) -> None:
-        # The wait may be on another loop than the request's, as under `asyncio.run` in a thread.
-        if (loop := self._loop) is not None:
-            with suppress(RuntimeError):  # That loop has been closed.
-                loop.call_soon_threadsafe(self._check_on_loop)
-
-    def _check_on_loop(self) -> None:
-        if self._loop is not None and not self.was_cut:
-            if self._timer is not None:
-                self._timers.cancel(self._timer)
-            self._on_due()
-
-    def _on_due(self) -> None:
-        now = self._timers.clock()
-        if not self.was_cut and (left := self.left()) >= SHORTEST_WAIT / 10:
-            again: float | None = left
-        else:
-            if not self.was_cut:
-                self.was_cut, self._cut_at = True, now
-            again = self.abort(now - self._cut_at)
-        if again is not None and again < math.inf:
-            self._timer = self._timers.schedule(now + again, self._on_due)

@@ -8,9 +8,9 @@ from typing import Any
 import aiohttp
 from aiohttp.helpers import BaseTimerContext
 
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, WaitKind, current_deadline
-from onbudget.deadlines.waits import AsyncWait
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.web.calls import HttpCall, call_in_progress, current_call, is_left_alone
 from onbudget.integrations.web.errors import translating

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from onbudget.deadlines import threads
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE
-from onbudget.deadlines.waits import AsyncWait
 
 
 def install(patches: Patches) -> None:

@@ -14,9 +14,10 @@ from asyncpg import Connection, Pool, QueryCanceledError, connect_utils, cursor,
 from asyncpg.prepared_stmt import PreparedStatement
 from asyncpg.transaction import Transaction
 
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, current_deadline
-from onbudget.deadlines.waits import AsyncWait, deadline_error
+from onbudget.deadlines.waits import deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.postgres_cancel import FAILING_SQL, CancelRequest, Driver
 from onbudget.integrations.postgres_waits import (

@@ -16,9 +16,10 @@ import grpc
 from grpc import _channel
 from grpc.aio import _call
 
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import CALL, NEARLY_OVER
-from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait
+from onbudget.deadlines.waits import Wait
 from onbudget.errors import DeadlineExceeded
 from onbudget.private_names import require
 

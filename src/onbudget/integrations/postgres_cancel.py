@@ -88,8 +88,8 @@ class Cancellation:
 
     def advance(self, since_cut: float) -> float | None:
         """Call it while the statement runs. Returns the seconds until the next call is due."""
-        if self.in_flight() is not None and (patience := self.patience()) > 0:
-            return min(patience, _FIRST_REPEAT)
+        if self.in_flight() is not None and (time_to_acknowledge := self.time_to_acknowledge()) > 0:
+            return min(time_to_acknowledge, _FIRST_REPEAT)
         if not self._is_acknowledged() or since_cut >= END_WITHIN:
             self.give_up()
             return None
@@ -104,7 +104,7 @@ class Cancellation:
     def in_flight(self) -> Future[bool] | None:
         return None if self._request is None or self._request.done() else self._request
 
-    def patience(self) -> float:
+    def time_to_acknowledge(self) -> float:
         """How much longer the request that is in flight is waited for."""
         return 0.0 if self.gave_up else self._sent_at + ACKNOWLEDGE_WITHIN - perf_counter()
 

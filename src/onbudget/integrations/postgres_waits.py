@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any
 
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.scope import (
     CALL,
     STATEMENT,
@@ -13,7 +14,7 @@ from onbudget.deadlines.scope import (
     in_a_write,
     note_commit,
 )
-from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait
+from onbudget.deadlines.waits import Wait
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations import postgres_cancel
 from onbudget.integrations.postgres_cancel import Cancellation, Driver
@@ -101,7 +102,7 @@ class SyncStatement(Statement, SyncWait):
             try:
                 if (request := cancellation.in_flight()) is not None:
                     with suppress(TimeoutError):
-                        request.result(cancellation.patience())
+                        request.result(cancellation.time_to_acknowledge())
             finally:
                 self._finish(cancellation)
         return super()._end_cut(error)
@@ -132,7 +133,9 @@ class AsyncStatement(Statement, AsyncWait):
     async def _settle(self) -> None:
         self._has_returned = True
         if self.cancellation is not None and (request := self.cancellation.in_flight()):
-            await asyncio.wait([asyncio.wrap_future(request)], timeout=self.cancellation.patience())
+            await asyncio.wait(
+                [asyncio.wrap_future(request)], timeout=self.cancellation.time_to_acknowledge()
+            )
 
     def abort(self, since_cut: float) -> float | None:
         if self._has_returned:

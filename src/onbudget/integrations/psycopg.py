@@ -15,9 +15,10 @@ import psycopg
 from psycopg import generators, pq
 from psycopg.sql import Composable
 
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Hook, Patches
 from onbudget.deadlines.scope import QUEUE, STATEMENT, current_deadline, note_commit
-from onbudget.deadlines.waits import AsyncWait, Wait, deadline_error
+from onbudget.deadlines.waits import Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.libpq import LibpqDriver
 from onbudget.integrations.postgres_cancel import FAILING_SQL

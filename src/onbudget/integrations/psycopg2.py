@@ -14,9 +14,10 @@ import psycopg2
 from psycopg2 import extensions
 from psycopg2.sql import Composable
 
+from onbudget.deadlines.aborting import SyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, current_deadline, note_commit
-from onbudget.deadlines.waits import SyncWait, Wait, deadline_error
+from onbudget.deadlines.waits import Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.libpq import LibpqDriver
 from onbudget.integrations.postgres_cancel import FAILING_SQL

@@ -9,9 +9,10 @@ import psycopg_pool
 from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE
-from onbudget.deadlines.waits import AsyncWait, SyncWait, Wait
+from onbudget.deadlines.waits import Wait
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.postgres_waits import (
     AsyncReset,

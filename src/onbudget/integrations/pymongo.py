@@ -15,17 +15,18 @@ from typing import Any
 import pymongo
 from pymongo.errors import ExecutionTimeout
 
+from onbudget.deadlines.aborting import SyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import CALL, STATEMENT, note_commit
-from onbudget.deadlines.waits import SHORTEST_WAIT, SyncWait
+from onbudget.deadlines.waits import SHORTEST_WAIT
 from onbudget.errors import DeadlineExceeded
-from onbudget.integrations.operations import (
-    AsyncOperation,
+from onbudget.integrations.commands import (
+    AsyncCommand,
     AsyncPoolWait,
+    Command,
     Cut,
-    Operation,
     PoolWait,
-    SyncOperation,
+    SyncCommand,
     naps,
     running,
 )
@@ -43,7 +44,7 @@ class MongoDeadlineExceeded(DeadlineExceeded, ExecutionTimeout):
         ExecutionTimeout.__init__(self, message, _MAX_TIME_EXPIRED)
 
 
-class _Mongo(Operation):
+class _Mongo(Command):
     error = MongoDeadlineExceeded
     timeouts = (Cut, ExecutionTimeout)
     _limited: tuple[Any, Any] | None = None
@@ -100,7 +101,7 @@ def _takes_limit(command: Any) -> bool:
     return True
 
 
-class _Sync(_Mongo, SyncOperation):
+class _Sync(_Mongo, SyncCommand):
     def socket_of(self, connection: Any) -> Any:
         return connection.conn.get_conn
 
@@ -108,7 +109,7 @@ class _Sync(_Mongo, SyncOperation):
         connection.close_conn(None)
 
 
-class _Async(_Mongo, AsyncOperation):
+class _Async(_Mongo, AsyncCommand):
     pass
 
 

@@ -14,16 +14,17 @@ import redis.asyncio
 import redis.asyncio.lock
 import redis.lock
 
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import CALL, QUEUE
-from onbudget.deadlines.waits import SHORTEST_WAIT, AsyncWait, Wait, deadline_error
+from onbudget.deadlines.waits import SHORTEST_WAIT, Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
-from onbudget.integrations.operations import (
-    AsyncOperation,
+from onbudget.integrations.commands import (
+    AsyncCommand,
     AsyncPoolWait,
     Polling,
     PoolWait,
-    SyncOperation,
+    SyncCommand,
     naps,
     running,
 )
@@ -34,7 +35,7 @@ _ERROR = deadline_error(redis.TimeoutError)
 _UNSUBSCRIBE = ("UNSUBSCRIBE", "PUNSUBSCRIBE", "SUNSUBSCRIBE")
 
 
-class _Command(SyncOperation):
+class _Command(SyncCommand):
     error = _ERROR
     unread: tuple[Any, ...] = ()
     """A cluster's pipeline writes to every node before it reads from any."""
@@ -48,7 +49,7 @@ class _Command(SyncOperation):
             each.disconnect()
 
 
-class _AsyncCommand(AsyncOperation):
+class _AsyncCommand(AsyncCommand):
     error = _ERROR
 
 

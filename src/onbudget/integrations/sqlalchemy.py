@@ -10,9 +10,10 @@ from sqlalchemy.engine import Connection, Engine, ExceptionContext
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.util import queue
 
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, note_commit
-from onbudget.deadlines.waits import SHORTEST_WAIT, AsyncWait, SyncWait, Wait, deadline_error
+from onbudget.deadlines.waits import SHORTEST_WAIT, Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.private_names import require
 

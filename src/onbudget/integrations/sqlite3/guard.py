@@ -14,8 +14,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from onbudget.deadlines.aborting import SyncWait
 from onbudget.deadlines.scope import DeadlineScope, in_a_write, note_commit
-from onbudget.deadlines.waits import SHORTEST_WAIT, SyncWait, deadline_error
+from onbudget.deadlines.waits import SHORTEST_WAIT, deadline_error
 from onbudget.deadlines.watchdog import watchdog
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.sqlite3.statements import Verb, kind_of

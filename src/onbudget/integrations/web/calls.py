@@ -9,8 +9,9 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from onbudget.client.current import current_attempt
+from onbudget.deadlines.aborting import SyncWait
 from onbudget.deadlines.scope import CALL, QUEUE, WaitKind, current_deadline, in_a_write
-from onbudget.deadlines.waits import SHORTEST_WAIT, Operation, SyncWait, Wait
+from onbudget.deadlines.waits import SHORTEST_WAIT, Wait, WaitGroup
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.web.errors import cut_like
 from onbudget.telemetry.instrumentations import is_exporting
@@ -51,7 +52,7 @@ def run_with(variable: ContextVar[Any], value: object, work: Callable[[], T]) ->
         variable.reset(token)
 
 
-class HttpCall(Operation):
+class HttpCall(WaitGroup):
     """`key` is its method and its URL, in any form."""
 
     cut: str | None = None
@@ -76,7 +77,7 @@ class HttpCall(Operation):
     def wait(self, cls: type[W], kind: WaitKind = CALL) -> W:
         self.raise_if_cut()
         wait = cls("an HTTP connection" if kind == QUEUE else self.name, kind)
-        wait.operation, wait.error = self, partial(self._error, kind)
+        wait.group, wait.error = self, partial(self._error, kind)
         return wait
 
     def refuse_if_late(self) -> None:

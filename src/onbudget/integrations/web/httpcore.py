@@ -6,9 +6,9 @@ from importlib import import_module
 from inspect import signature
 from typing import Any
 
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Hook, Patches
 from onbudget.deadlines.scope import QUEUE
-from onbudget.deadlines.waits import AsyncWait
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.web.calls import HttpCall, call_in_progress, run_with
 from onbudget.integrations.web.sockets import SocketWait

@@ -7,9 +7,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from onbudget.deadlines.aborting import AsyncWait
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import CALL, QUEUE, WaitKind
-from onbudget.deadlines.waits import AsyncWait
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.web.calls import HttpCall, current_call, run_with
 from onbudget.integrations.web.httpcore import wait_async, wrap_in_call

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from onbudget.client.blocking import in_thread
-from onbudget.deadlines.waits import SyncWait
+from onbudget.deadlines.aborting import SyncWait
 from onbudget.integrations.web.calls import SLICE, may_be_cut
 
 T = TypeVar("T")

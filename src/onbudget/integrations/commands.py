@@ -11,28 +11,29 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
+from onbudget.deadlines.aborting import AsyncWait, SyncWait
 from onbudget.deadlines.scope import QUEUE
-from onbudget.deadlines.waits import SHORTEST_WAIT, AsyncWait, SyncWait, Wait
+from onbudget.deadlines.waits import SHORTEST_WAIT, Wait
 from onbudget.deadlines.watchdog import watchdog
 from onbudget.errors import DeadlineExceeded
 
 POLL_INTERVAL = 0.02
 
-_running: ContextVar[Any] = ContextVar("onbudget.operation", default=None)
+_running: ContextVar[Any] = ContextVar("onbudget.command", default=None)
 
 
 class Cut(Exception):
     """Unwinds the driver. It would retry after an error of its own, and blame the server."""
 
 
-def running(kind: type["Operation"]) -> Any:
+def running(kind: type["Command"]) -> Any:
     """The operation of this class that the caller is a step of, or `None`."""
     operation = _running.get()
     # A task that the driver starts in an operation keeps the variable after the operation's end.
     return operation if isinstance(operation, kind) and operation.is_open else None
 
 
-class Operation(Wait):
+class Command(Wait):
     timeouts: tuple[type[BaseException], ...] = (Cut,)
     is_open = is_queued = False
     _pool_error: DeadlineExceeded | None = None
@@ -75,7 +76,7 @@ class Operation(Wait):
 class PoolWait(Wait):
     """It ends no later than its operation, and is exempt or clean-up if that is."""
 
-    def __init__(self, name: str, operation: Operation) -> None:
+    def __init__(self, name: str, operation: Command) -> None:
         super().__init__(name, QUEUE, operation.key)
         self._operation, self.is_clean_up = operation, operation.is_clean_up
 
@@ -90,7 +91,7 @@ class AsyncPoolWait(PoolWait, AsyncWait):
     pass
 
 
-class AsyncOperation(Operation, AsyncWait):
+class AsyncCommand(Command, AsyncWait):
     def abort(self, since_cut: float) -> float:
         # Repeated, because `asyncio.wait_for` loses a cancellation that comes with its result.
         if not self.is_queued:
@@ -99,7 +100,7 @@ class AsyncOperation(Operation, AsyncWait):
         return 5 * POLL_INTERVAL
 
 
-class SyncOperation(Operation, SyncWait):
+class SyncCommand(Command, SyncWait):
     """It is cut by shutting down the socket that it is blocked on."""
 
     _connection: Any = None
