@@ -49,3 +49,10 @@ def test_several_files_with_progress_and_a_page(log, tmp_path):
 def test_bad_arguments_are_refused(log, options, message):
     with pytest.raises(ConfigError, match=message):
         plan_from_log(**{"paths": log, "column": "wait", "unit": "ms"} | options)
+
+
+def test_a_row_of_units_is_not_a_failed_request(tmp_path):
+    rows = "".join(f"/items,200,{10 + n}\n" for n in range(200))
+    (path := tmp_path / "log.csv").write_text(f"url,status,latency_ms\n,-,ms\n{rows}")
+    observed = plan_from_log([path], slo="success=90%,p90=2s").observed
+    assert (observed.requests, observed.failures) == (200, 0)

@@ -7,7 +7,14 @@ from typing import Any
 
 from onbudget.errors import ConfigError
 from onbudget.planner.logs.parsing.records import LogFile, normalize_name, quote_names
-from onbudget.planner.logs.parsing.units import duration_of, has_unit, unit_for, unit_in, words_of
+from onbudget.planner.logs.parsing.units import (
+    UNITS,
+    duration_of,
+    has_unit,
+    unit_for,
+    unit_in,
+    words_of,
+)
 from onbudget.planner.logs.row import ANSWERED, CUT, FAILED, Row, as_label, outcome_of, time_of
 
 _DURATION = re.compile(
@@ -59,6 +66,9 @@ def read_records(file: LogFile) -> Iterator[Row]:
         is_bare = code == "" and (place == "" or not url)
         if is_bare and ((url and status) or (took == "" and (url or error == ""))):
             file.skip("not a request" if url or status else "with no duration")
+            continue
+        if math.isnan(ms) and place == "" and str(took).strip("()[]") in UNITS:
+            file.skip("not a request")  # A row of units under the header.
             continue
         is_late = late != "" and _lowercase(late) in _YES
         if is_late or (math.isnan(ms) and _TIMED_OUT.match(str(took))):
