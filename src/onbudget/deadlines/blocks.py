@@ -2,9 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from onbudget.deadlines.cancel_scope import CancelScope
 from onbudget.deadlines.scope import (
@@ -20,7 +21,7 @@ from onbudget.durations import Duration, format_duration
 from onbudget.errors import ConfigError, DeadlineExceeded
 
 POLL_INTERVAL = 0.02
-"""How often a cancellation that has to wait is tried again."""
+"""How often something that cannot be woken looks again, such as a cancellation that has to wait."""
 
 _detached: dict[object, tuple[DeadlineScope, object]] = {}
 """For each running `detached()` block, the scope that it has left and its task."""
@@ -45,6 +46,22 @@ def detached() -> Iterator[None]:
     finally:
         _detached.pop(block, None)
         current_deadline.reset(token)
+
+
+@contextmanager
+def no_deadline() -> Iterator[None]:
+    """As `detached()`, but it does not delay a cancellation. For the inside of a wait, and for
+    starting a pool's background work."""
+    token = current_deadline.set(None)
+    try:
+        yield
+    finally:
+        current_deadline.reset(token)
+
+
+def call_with_no_deadline(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with no_deadline():
+        return method(*args, **kwargs)
 
 
 def has_detached_block(scope: DeadlineScope, task: object = None) -> bool:

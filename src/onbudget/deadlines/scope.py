@@ -140,9 +140,7 @@ def request_of(scope: DeadlineScope | None) -> RequestDeadline | None:
 
 
 def in_a_write(scope: DeadlineScope) -> bool:
-    while scope.parent is not None:
-        scope = scope.parent
-    return isinstance(scope, RequestDeadline) and scope.delays is not READ_DELAYS
+    return (request := request_of(scope)) is not None and request.delays is not READ_DELAYS
 
 
 def begin_clean_up(scope: DeadlineScope | None = None, *, wait_abandoned: bool = False) -> None:

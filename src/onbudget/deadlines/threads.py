@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+from onbudget.deadlines.blocks import no_deadline
 from onbudget.deadlines.patching import wrap_method
 from onbudget.deadlines.scope import (
     DeadlineScope,
@@ -188,8 +189,5 @@ async def _wait_for_token(limiter: object, acquire: Callable[[], Any]) -> None:
 
 async def _look_up(getaddrinfo: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A DNS look-up changes nothing, so it belongs to no request and the handler may abandon it."""
-    token = current_deadline.set(None)
-    try:
+    with no_deadline():
         return await getaddrinfo(*args, **kwargs)
-    finally:
-        current_deadline.reset(token)

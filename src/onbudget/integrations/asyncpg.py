@@ -15,18 +15,13 @@ from asyncpg.prepared_stmt import PreparedStatement
 from asyncpg.transaction import Transaction
 
 from onbudget.deadlines.aborting import AsyncWait
+from onbudget.deadlines.blocks import call_with_no_deadline, no_deadline
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, current_deadline
 from onbudget.deadlines.waits import deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.postgres_cancel import FAILING_SQL, CancelRequest, Driver
-from onbudget.integrations.postgres_waits import (
-    CONNECTING,
-    AsyncReset,
-    AsyncStatement,
-    call_with_no_deadline,
-    no_deadline,
-)
+from onbudget.integrations.postgres_waits import CONNECTING, AsyncReset, AsyncStatement
 from onbudget.private_names import require
 
 _ON_CONNECTION = "execute _do_execute _prepare _copy_in _copy_out copy_records_to_table"

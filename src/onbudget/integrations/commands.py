@@ -12,12 +12,11 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from onbudget.deadlines.aborting import AsyncWait, SyncWait
+from onbudget.deadlines.blocks import POLL_INTERVAL
 from onbudget.deadlines.scope import QUEUE
 from onbudget.deadlines.waits import SHORTEST_WAIT, Wait
 from onbudget.deadlines.watchdog import watchdog
 from onbudget.errors import DeadlineExceeded
-
-POLL_INTERVAL = 0.02
 
 _running: ContextVar[Any] = ContextVar("onbudget.command", default=None)
 

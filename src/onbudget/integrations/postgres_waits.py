@@ -1,16 +1,16 @@
 """The waits that the PostgreSQL drivers and their pools share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 from onbudget.deadlines.aborting import AsyncWait, SyncWait
+from onbudget.deadlines.blocks import no_deadline
 from onbudget.deadlines.scope import (
     CALL,
     STATEMENT,
-    current_deadline,
     in_a_write,
     note_commit,
 )
@@ -179,18 +179,3 @@ class SyncReset(_Reset, SyncStatement):
 
 class AsyncReset(_Reset, AsyncStatement):
     pass
-
-
-@contextmanager
-def no_deadline() -> Iterator[None]:
-    """For the inside of a wait, and for starting a pool's background work."""
-    token = current_deadline.set(None)
-    try:
-        yield
-    finally:
-        current_deadline.reset(token)
-
-
-def call_with_no_deadline(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with no_deadline():
-        return method(*args, **kwargs)

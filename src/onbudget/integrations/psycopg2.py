@@ -15,18 +15,14 @@ from psycopg2 import extensions
 from psycopg2.sql import Composable
 
 from onbudget.deadlines.aborting import SyncWait
+from onbudget.deadlines.blocks import call_with_no_deadline
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE, current_deadline, note_commit
 from onbudget.deadlines.waits import Wait, deadline_error
 from onbudget.errors import DeadlineExceeded
 from onbudget.integrations.libpq import LibpqDriver
 from onbudget.integrations.postgres_cancel import FAILING_SQL
-from onbudget.integrations.postgres_waits import (
-    CONNECTING,
-    Ending,
-    SyncStatement,
-    call_with_no_deadline,
-)
+from onbudget.integrations.postgres_waits import CONNECTING, Ending, SyncStatement
 from onbudget.private_names import require
 
 _IDLE = extensions.TRANSACTION_STATUS_IDLE

@@ -10,16 +10,12 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from onbudget.deadlines.aborting import AsyncWait, SyncWait
+from onbudget.deadlines.blocks import call_with_no_deadline, no_deadline
 from onbudget.deadlines.patching import Patches
 from onbudget.deadlines.scope import QUEUE
 from onbudget.deadlines.waits import Wait
 from onbudget.errors import DeadlineExceeded
-from onbudget.integrations.postgres_waits import (
-    AsyncReset,
-    SyncReset,
-    call_with_no_deadline,
-    no_deadline,
-)
+from onbudget.integrations.postgres_waits import AsyncReset, SyncReset
 from onbudget.integrations.psycopg import driver, error_class
 from onbudget.private_names import require
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from onbudget.client.current import current_attempt
 from onbudget.deadlines.aborting import SyncWait
+from onbudget.deadlines.blocks import POLL_INTERVAL
 from onbudget.deadlines.scope import CALL, QUEUE, WaitKind, current_deadline, in_a_write
 from onbudget.deadlines.waits import SHORTEST_WAIT, Wait, WaitGroup
 from onbudget.errors import DeadlineExceeded
@@ -18,9 +19,6 @@ from onbudget.telemetry.instrumentations import is_exporting
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Wait)
-
-SLICE = 0.02
-"""A wait that no other thread can interrupt looks at the deadline this often."""
 
 current_call: ContextVar["HttpCall | None"] = ContextVar("onbudget.http_call", default=None)
 """Set by a library's upper layer, for the hooks in its pool and its sockets."""
@@ -110,7 +108,7 @@ class HttpCall(WaitGroup):
         with wait:
             ends = math.inf if own is None else perf_counter() + own
             while may_be_cut(wait):
-                allowed = max(min(wait.left(), SLICE), SHORTEST_WAIT)
+                allowed = max(min(wait.left(), POLL_INTERVAL), SHORTEST_WAIT)
                 if own is not None and own <= allowed:
                     break
                 try:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from onbudget.client.blocking import in_thread
 from onbudget.deadlines.aborting import SyncWait
-from onbudget.integrations.web.calls import SLICE, may_be_cut
+from onbudget.deadlines.blocks import POLL_INTERVAL
+from onbudget.integrations.web.calls import may_be_cut
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class SocketWait(SyncWait):
 
     def abort(self, since_cut: float) -> float:
         shut(self.sock)
-        return SLICE  # The socket may be still to come.
+        return POLL_INTERVAL  # The socket may be still to come.
 
     def follow(self, sock: Any) -> None:
         """Use a socket on which TLS may start. That takes its descriptor, so we keep a copy."""
@@ -63,7 +64,7 @@ class SocketWait(SyncWait):
         allowed = max(self.left(), 0) + _MARGIN
         is_own = (math.inf if own is None else own) <= allowed
         job = in_thread(partial(copy_context().run, connect, own if is_own else allowed))
-        while not futures.wait([job], self.timeout(SLICE)).done:
+        while not futures.wait([job], self.timeout(POLL_INTERVAL)).done:
             if self.was_cut:
                 job.add_done_callback(_close_result)
                 raise expired("timed out")
